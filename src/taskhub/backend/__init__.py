@@ -1,0 +1,62 @@
+"""The published API for backends. A backend imports nothing else of taskhub."""
+
+from taskhub.backend.protocols import (
+    BATCH,
+    ENDINGS,
+    Broker,
+    Change,
+    Claim,
+    Counts,
+    Hold,
+    Listener,
+    Reports,
+    Store,
+    Table,
+)
+from taskhub.backend.record import (
+    ENDED,
+    FORMAT,
+    MAX_MESSAGE,
+    MAX_NAME,
+    MAX_RECORD,
+    NEVER,
+    PRIORITIES,
+    Record,
+    State,
+    new_id,
+)
+from taskhub.backend.support import check_format, group_by, pack, redact, unpack
+from taskhub.errors import ConfigError, FormatError, Unavailable, Unsupported
+
+__all__ = [
+    "BATCH",
+    "ENDED",
+    "ENDINGS",
+    "FORMAT",
+    "MAX_MESSAGE",
+    "MAX_NAME",
+    "MAX_RECORD",
+    "NEVER",
+    "PRIORITIES",
+    "Broker",
+    "Change",
+    "Claim",
+    "ConfigError",
+    "Counts",
+    "FormatError",
+    "Hold",
+    "Listener",
+    "Record",
+    "Reports",
+    "State",
+    "Store",
+    "Table",
+    "Unavailable",
+    "Unsupported",
+    "check_format",
+    "group_by",
+    "new_id",
+    "pack",
+    "redact",
+    "unpack",
+]

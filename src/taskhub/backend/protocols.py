@@ -1,0 +1,217 @@
+"""What a backend implements.
+
+A backend is a class, registered by URL scheme under the entry point group `taskhub.backends`. It
+stores and moves records, and decides nothing about them. Each one is a `Broker`. What else it
+offers is read from the methods that it has:
+
+- `Reports`: callers can follow their jobs (`result`, `info`, `log`);
+- `Table`: schedules;
+- `Store`: both, for every process, and with them all remaining features.
+
+The core pairs a broker that is not a store with one that is, when the user passes `store=`.
+
+These hold for every method:
+
+- It may be called from many threads at once. An instance is never used, nor closed, in a forked
+  child: the core makes a new one there.
+- It returns within about 15 seconds, or raises `Unavailable`. The next call reconnects.
+- It raises only taskhub's errors, never with a password in them: `Unavailable` for what may pass,
+  `ConfigError` for what will not, and `FormatError` for data of a higher `FORMAT`.
+- A batch has at most `BATCH` items, which may be of several queues, and it may be empty. Each item
+  is atomic on its own; the batch need not be.
+- Names, keys and tokens are any text without control characters. Namespaces share nothing.
+- Records passed in are not changed, and records returned are the caller's to change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from msgspec import Struct
+
+from taskhub.backend.record import Record, State
+
+BATCH = 1000
+
+ENDINGS = "~endings"
+"""The topic, beside the queues' names, that is signalled when jobs end."""
+
+
+class Hold(Struct, gc=False):
+    """A record under a lease. The lease is known by the record's id, `queue` and `token`."""
+
+    record: Record
+    queue: str
+    """The queue that it was taken from, even after the core has changed `record.queue`."""
+    token: str
+    delivery: dict[str, Any] | None = None
+    """What the transport knows of this delivery, for the task to read: JSON-like values."""
+
+
+class Claim(Struct):
+    holds: list[Hold]
+    next_due: float | None = None
+    """When `holds` is short of the limit: the time at which a scheduled job or an expiring lease
+    next makes work in this queue. None if there is none, or if listeners are signalled then."""
+
+
+class Counts(Struct, frozen=True):
+    queued: int = 0
+    scheduled: int = 0
+    running: int = 0
+    failed: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.queued + self.scheduled + self.running + self.failed
+
+
+class Change(Struct, frozen=True, gc=False):
+    """Set `key` to `new` if it now holds `old`. None stands for absence, on either side."""
+
+    key: str
+    old: bytes | None
+    new: bytes | None
+    expires: float | None = None
+    """From this time on, by `Broker.now`, the key is absent, and its space is soon freed."""
+
+
+class Listener(Protocol):
+    """A subscription, used by one thread. No signal after `Broker.listen` returned is missed."""
+
+    def wait(self, timeout: float) -> Collection[str]:
+        """Return the topics signalled since the last call, waiting up to `timeout` for the first.
+
+        A topic too many is harmless; after a reconnect, return them all. A timeout of 0 must be
+        cheap, since a busy worker asks between claims. A broker that learns of work only by
+        receiving it may keep one message for the claim that usually follows, and gives it back
+        unchanged if none comes within about 100 ms.
+        """
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class Broker(Protocol):
+    """Moves jobs: all that a queue-only backend has to write."""
+
+    def __init__(self, url: str, namespace: str) -> None:
+        """`namespace` is 1 to 48 ASCII letters, digits, dots, dashes and underscores."""
+
+    def address(self) -> str:
+        """The URL at which another process, in any directory, finds the same jobs."""
+
+    def now(self) -> float:
+        """Read the server's clock, or where it has none, this machine's.
+
+        It is the first call that the core makes, and it fails if the server cannot be used.
+        """
+
+    def put(self, records: Sequence[Record]) -> None:
+        """Store waiting jobs, and return once the server has confirmed them all.
+
+        A store ignores a record whose id it already holds in that queue, in any state. A backend
+        that resends after a lost reply must see to it that no second job comes of that.
+        """
+
+    def claim(self, queue: str, limit: int, token: str, seconds: float) -> Claim:
+        """Lease up to `limit` ready jobs for `seconds`, without waiting for any.
+
+        Jobs come by highest priority, then earliest `due`, then lowest id. (A queue-only broker may
+        use the order in which they became ready.) No job has two live leases. A job whose lease
+        has run out is ready again, in its old place, with 1 added to `lapses`. To bound memory a
+        claim may stop early, after some megabytes, but it is empty only if nothing is ready.
+
+        A stored message that is not a record comes back as a plain message with that body.
+        """
+
+    def extend(self, holds: Sequence[Hold], seconds: float, save: bool = False) -> list[bool]:
+        """Make each live lease end `seconds` from now. False for a lease that is gone.
+
+        With `save`, the record has new progress or log, which `lookup` should show from now on.
+        """
+
+    def settle(self, holds: Sequence[Hold]) -> list[bool]:
+        """End each live lease, and store its record in place of the old one.
+
+        False, with nothing changed, for a lease that has expired, been settled or been seized.
+        By the record's state:
+
+        - QUEUED: it waits by its `priority` and `due`, in `record.queue`.
+        - FAILED: it is kept until it is taken.
+        - SUCCEEDED, CANCELLED: a store keeps it until `due`, and then frees its space unasked. A
+          `due` of 0 removes it at once. A queue-only broker always does.
+
+        In any state, `record.queue` may differ from `hold.queue`: the job has then moved.
+        """
+
+    def listen(self, topics: Collection[str]) -> Listener:
+        """Subscribe to queues by name, or to `ENDINGS`.
+
+        A queue is signalled when a `put` or `settle`, in any process, adds a waiting job to it,
+        unless a job that was already waiting there is due no later. `ENDINGS` is signalled when a
+        job that `lookup` can see ends.
+        """
+
+    def counts(self) -> dict[str, Counts]:
+        """Count the jobs in each queue that has any. An expired lease counts as queued."""
+
+    def browse(self, queue: str, state: State, offset: int, limit: int) -> list[Record]:
+        """Read a page of a queue's jobs, without disturbing them.
+
+        A store lists waiting jobs in the order of `claim`, and ended ones by latest `due` first.
+        A queue-only broker is asked only for FAILED jobs, in any steady order.
+        """
+
+    def take(self, queue: str, ids: Sequence[str], token: str, seconds: float) -> list[Hold]:
+        """Lease those of these jobs that are FAILED, for the core to settle anew."""
+
+    def close(self) -> None:
+        """Free connections and threads. Leases need not be settled first."""
+
+
+@runtime_checkable
+class Reports(Protocol):
+    """Finds jobs by id: a store finds all, any other broker those that this instance `put`."""
+
+    def lookup(self, ids: Sequence[str], hint: str | None = None) -> list[Record | None]:
+        """Read records, with None for each unknown id. `hint` is the queue they were last seen in.
+
+        A job under a live lease has the state RUNNING and its `holder`; under an expired lease,
+        QUEUED. A record past its time to be forgotten may still be returned.
+        """
+
+
+@runtime_checkable
+class Table(Protocol):
+    """Bytes by key, for keys of up to 512 bytes.
+
+    A broker that is not a store is given only schedules to hold, and may refuse to hold many.
+    """
+
+    def get(self, keys: Sequence[str]) -> list[bytes | None]: ...
+
+    def swap(self, changes: Sequence[Change]) -> list[bool]:
+        """Compare and set each key, atomically, and say which were set. No key occurs twice."""
+
+    def scan(self, prefix: str, after: str, limit: int) -> list[tuple[str, bytes]]:
+        """The first `limit` entries whose keys have the prefix and sort after `after`, by bytes."""
+
+
+@runtime_checkable
+class Store(Broker, Reports, Table, Protocol):
+    """A broker that is also a database."""
+
+    def seize(
+        self, queue: str, ids: Sequence[str], states: Collection[State], token: str, seconds: float
+    ) -> list[Hold]:
+        """Lease those of these jobs that are in this queue and in one of `states`, in that order.
+
+        QUEUED means ready (also by an expired lease, which adds to `lapses`), and SCHEDULED not yet
+        due. Seizing a RUNNING job ends the lease of its holder. `states` never has SUCCEEDED or
+        CANCELLED. If the new lease runs out, the job is waiting, whatever it was before.
+        """
+
+    def take(self, queue: str, ids: Sequence[str], token: str, seconds: float) -> list[Hold]:
+        return self.seize(queue, ids, (State.FAILED,), token, seconds)

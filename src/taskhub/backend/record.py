@@ -1,0 +1,158 @@
+"""What is stored: a job's record, and the limits that every backend can rely on."""
+
+from __future__ import annotations
+
+import os
+import time
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct
+
+FORMAT = 1
+"""The version of everything stored. A backend saves it, and refuses data with a higher one."""
+
+PRIORITIES = range(10, -11, -1)
+"""Every priority, in the order they are served."""
+
+NEVER = 4_102_444_800.0
+"""The latest `due` there is (the year 2100). A job due then is parked until it is seized."""
+
+MAX_MESSAGE = 8 * 2**20
+"""Bytes in a call's arguments, a plain message, a result or a table's value."""
+
+MAX_RECORD = 12 * 2**20
+"""Bytes that a whole encoded record never exceeds."""
+
+MAX_NAME = 128
+"""UTF-8 bytes in a queue's name or a job's id."""
+
+
+class State(StrEnum):
+    SCHEDULED = "scheduled"
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+ENDED = frozenset({State.SUCCEEDED, State.FAILED, State.CANCELLED})
+
+
+class Failure(Struct, frozen=True, omit_defaults=True, tag="failure"):
+    """Why an attempt or a job did not succeed."""
+
+    error: str
+    """The exception's class name, or one of taskhub's own, such as Timeout or Crash."""
+    message: str
+    traceback: str = ""
+    job_id: str = ""
+    task: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.error}: {self.message}" if self.message else self.error
+
+
+class Value(Struct, frozen=True, omit_defaults=True, gc=False, tag="value"):
+    """An encoded result, with the task whose return annotation decodes it."""
+
+    data: bytes
+    codec: str = "json"
+    task: str = ""
+
+
+class Step(Struct, omit_defaults=True):
+    """A part of a job that is yet to start: a call or, with `members`, a group."""
+
+    task: str = ""
+    body: bytes = b""
+    queue: str = "default"
+    priority: int = 0
+    codec: str = "json"
+    options: dict[str, Any] | None = None
+    piped: bool = False
+    """Whether it takes the result before it as its first argument."""
+    members: list[list[Step]] | None = None
+    allow_failures: bool = False
+    handler: list[Step] | None = None
+    """Makes this a `catch`: passed over on success, and started as a job when an earlier step fails."""
+
+
+class Join(Struct, frozen=True, omit_defaults=True):
+    """The group that a job is waiting for."""
+
+    id: str
+    size: int
+    allow_failures: bool = False
+
+
+class Member(Struct, frozen=True, gc=False):
+    """A job's place in a group."""
+
+    job_id: str
+    join_id: str
+    index: int
+
+
+class Record(Struct, omit_defaults=True, gc=False):
+    """Everything about one job.
+
+    A backend reads `id`, `queue`, `priority`, `due` and `state`, writes `state`, `lapses` and
+    `holder` as the protocols describe, and returns all else as it was given. msgspec can turn a
+    record into bytes or a document and back.
+    """
+
+    id: str
+    queue: str
+    priority: int = 0
+    due: float = 0.0
+    """Seconds since the epoch, on `Broker.now`'s clock. A waiting job is ready from then on. A
+    failed job ended then. A succeeded or cancelled job is forgotten then, and with 0, at once."""
+    state: State = State.QUEUED
+    """A waiting job is always stored as QUEUED; it counts as SCHEDULED until it is due."""
+    lapses: int = 0
+    """Leases that ended without a settle. The backend adds to it, and the core resets it."""
+    holder: str = ""
+    """The token of the live lease, on a running job that was read with `lookup` or `browse`."""
+
+    task: str = ""
+    """Empty for a plain message."""
+    body: bytes = b""
+    codec: str = "json"
+    options: dict[str, Any] | None = None
+    """The options given at the call that the worker needs."""
+    headers: dict[str, str] | None = None
+    enqueued: float = 0.0
+    """0 marks a message from a publisher other than taskhub."""
+    expires: float = 0.0
+    unique: str = ""
+    unique_for: float = 0.0
+
+    attempts: int = 0
+    strikes: int = 0
+    """Times that a process died while it held this job, whoever was to blame."""
+    crashes: int = 0
+    """Those of the strikes at which this job was running alone."""
+    unknown_since: float = 0.0
+    revivals: int = 0
+    worker: str = ""
+    started: float = 0.0
+    ended: float = 0.0
+    keep: float = 0.0
+    error: Failure | None = None
+    result: Value | None = None
+    log: str = ""
+    progress: tuple[float, str] | None = None
+
+    steps: list[Step] | None = None
+    """What follows the current call. A workflow is one job, rewritten from step to step."""
+    input: Value | None = None
+    depth: int = 0
+    join: Join | None = None
+    member: Member | None = None
+
+
+def new_id() -> str:
+    """An id that cannot be guessed, and that sorts after those made before it."""
+    return f"{time.time_ns():016x}{os.urandom(8).hex()}"

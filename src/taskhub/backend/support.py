@@ -1,0 +1,48 @@
+"""The few things that every backend would otherwise write for itself."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import msgspec
+
+from taskhub.backend.record import FORMAT, Record
+from taskhub.errors import FormatError
+
+T = TypeVar("T")
+
+pack: Callable[[Record], bytes] = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Record).decode
+
+
+def unpack(data: bytes, id: str, queue: str) -> Record:
+    """Undo `pack`. Garbage becomes a record that the core fails at once, with the bytes kept."""
+    try:
+        return _decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return Record(id, queue, body=bytes(data), codec="~damaged")
+
+
+def check_format(found: int, url: str) -> None:
+    """Refuse data that a newer taskhub wrote."""
+    if found > FORMAT:
+        raise FormatError(
+            f"the data at {redact(url)} is in format {found}, and this taskhub reads up to "
+            f"format {FORMAT}: upgrade taskhub"
+        )
+
+
+def redact(url: str) -> str:
+    """Hide a URL's passwords, even where the URL is malformed."""
+    url = re.sub(r"(?i)([?&;][\w.-]*(?:password|secret|token|properties)\w*=)[^&]*", r"\1***", url)
+    return re.sub(r"(?s)^((?:[\w+.-]+://)?+[^:]*:).*@", r"\1***@", url)
+
+
+def group_by(items: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:
+    """Split a batch, say by queue, keeping the order within each part."""
+    groups: dict[str, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

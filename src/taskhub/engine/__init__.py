@@ -1,0 +1,1 @@
+"""What the client and the worker do with a backend: every feature, written once."""

@@ -1,0 +1,86 @@
+"""Every error that taskhub raises."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from datetime import timedelta
+
+    from taskhub.backend.record import Failure
+
+
+class TaskhubError(Exception):
+    """The root of taskhub's errors."""
+
+
+class ConfigError(TaskhubError, ValueError):
+    """A URL, plugin, app, credential or server setting is wrong. Trying again will not help."""
+
+
+class Invalid(TaskhubError, ValueError, TypeError):
+    """An option, argument or value was refused. Nothing was stored."""
+
+
+class Unsupported(TaskhubError):
+    """The backend cannot do this on its own."""
+
+    @classmethod
+    def without_store(cls, feature: str) -> Unsupported:
+        return cls(
+            f"{feature} needs state by key, which this backend lacks: "
+            "give the hub a store, as in Hub(url, store='redis://...'), or set TASKHUB_STORE"
+        )
+
+
+class Unavailable(TaskhubError, ConnectionError):
+    """The server cannot be reached, or cannot serve now. A write may or may not have landed."""
+
+
+class FormatError(TaskhubError):
+    """The stored data was written by a newer taskhub."""
+
+
+class JobNotFound(TaskhubError, LookupError):
+    """No job has this id, or its record is no longer kept."""
+
+
+class JobFailed(TaskhubError):
+    """The job failed for good; `failure` says how."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+
+class JobCancelled(TaskhubError):
+    """The job was cancelled, or expired before it started."""
+
+
+class WaitTimeout(TaskhubError, TimeoutError):
+    """The job had not ended when the wait did. The job itself goes on."""
+
+
+class LeaseLost(TaskhubError):
+    """The lease has expired or was settled, so the message is no longer this holder's."""
+
+
+class Retry(TaskhubError):
+    """Raise in a task to spend this attempt and try again, after `delay` or the usual backoff."""
+
+    def __init__(
+        self, reason: str = "the task asked for a retry", *, delay: float | timedelta | None = None
+    ) -> None:
+        super().__init__(reason)
+        self.delay = delay
+
+
+class Abort(TaskhubError):
+    """Raise in a task to fail the job at once, whatever attempts are left."""
+
+
+class Interrupted(BaseException):
+    """Raised inside a sync task at a timeout, cancel or shutdown, so that `finally` runs.
+
+    Like `KeyboardInterrupt`, it is not an `Exception`, so `except Exception` lets it pass.
+    """

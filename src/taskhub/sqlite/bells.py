@@ -1,0 +1,87 @@
+"""Wake-ups between processes, which SQLite lacks: one named pipe for each listener."""
+
+from __future__ import annotations
+
+import errno
+import os
+import select
+import zlib
+from collections.abc import Collection
+from contextlib import suppress
+
+from taskhub.backend import ENDINGS, ConfigError, new_id
+
+
+class Bells:
+    """The listeners of one namespace, as pipes in a folder beside the database."""
+
+    def __init__(self, folder: str, namespace: str) -> None:
+        self._folder, self._namespace = folder, namespace
+
+    def listen(self, topics: Collection[str]) -> Bell:
+        kinds = {self._prefix(topic) for topic in topics}
+        prefix = kinds.pop() if len(kinds) == 1 else f"{self._namespace}@all@"
+        try:
+            os.makedirs(self._folder, exist_ok=True)
+            return Bell(self._folder, prefix, topics)
+        except OSError as error:
+            raise ConfigError(f"cannot make a named pipe in {self._folder}: {error}") from None
+
+    def ring(self, topics: Collection[str]) -> None:
+        """Best effort, since the data is already stored and listeners also poll."""
+        try:
+            names = os.listdir(self._folder) if topics else None
+        except OSError:
+            return
+        if not names:
+            return
+        prefixes = (f"{self._namespace}@all@", *map(self._prefix, topics))
+        codes = b"".join(map(_code, topics))
+        for name in names:
+            if name.startswith(prefixes):
+                with suppress(OSError):
+                    _write(f"{self._folder}/{name}", codes)
+
+    def _prefix(self, topic: str) -> str:
+        return f"{self._namespace}@{'endings' if topic == ENDINGS else 'queues'}@"
+
+
+class Bell:
+    def __init__(self, folder: str, prefix: str, topics: Collection[str]) -> None:
+        self._codes = [(topic, _code(topic)) for topic in topics]
+        # Until it is open it has a name that nobody rings, or it would be taken for a dead one.
+        hidden, self._path = f"{folder}/@{new_id()}", f"{folder}/{prefix}{new_id()}"
+        os.mkfifo(hidden)
+        self._pipe = os.open(hidden, os.O_RDWR | os.O_NONBLOCK)
+        os.rename(hidden, self._path)
+        self._poll = select.poll()
+        self._poll.register(self._pipe, select.POLLIN)
+
+    def wait(self, timeout: float) -> Collection[str]:
+        if not self._poll.poll(timeout * 1000):
+            return ()
+        heard = os.read(self._pipe, 2**16)
+        overflowed = len(heard) >= 2**12
+        return [topic for topic, code in self._codes if overflowed or code in heard]
+
+    def close(self) -> None:
+        with suppress(OSError):
+            os.unlink(self._path)
+        os.close(self._pipe)
+
+
+def _code(topic: str) -> bytes:
+    return zlib.crc32(topic.encode()).to_bytes(4)
+
+
+def _write(path: str, data: bytes) -> None:
+    try:
+        pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+    except OSError as error:
+        if error.errno == errno.ENXIO:  # its listener has died
+            os.unlink(path)
+        return
+    try:
+        os.write(pipe, data)
+    finally:
+        os.close(pipe)
