@@ -19,10 +19,10 @@ NEVER = 4_102_444_800.0
 """The latest `due` there is (the year 2100). A job due then is parked until it is seized."""
 
 MAX_MESSAGE = 8 * 2**20
-"""Bytes in a call's arguments, a plain message, a result or a table's value."""
+"""Bytes in a call's arguments, a plain message or a result."""
 
 MAX_RECORD = 12 * 2**20
-"""Bytes that a whole encoded record never exceeds."""
+"""Bytes that a whole encoded record, or a table's value, never exceeds."""
 
 MAX_NAME = 128
 """UTF-8 bytes in a queue's name or a job's id."""
@@ -76,7 +76,7 @@ class Step(Struct, omit_defaults=True):
     members: list[list[Step]] | None = None
     allow_failures: bool = False
     handler: list[Step] | None = None
-    """Makes this a `catch`: passed over on success, and started as a job when an earlier step fails."""
+    """Makes this a `catch`, which starts as a job of its own when an earlier step fails."""
 
 
 class Join(Struct, frozen=True, omit_defaults=True):
@@ -135,6 +135,8 @@ class Record(Struct, omit_defaults=True, gc=False):
     crashes: int = 0
     """Those of the strikes at which this job was running alone."""
     unknown_since: float = 0.0
+    parked: float = 0.0
+    """While it waits for a limit: the `due` that it had, which is its place in line."""
     revivals: int = 0
     worker: str = ""
     started: float = 0.0

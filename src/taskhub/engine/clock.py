@@ -1,0 +1,46 @@
+"""The server's clock, read without a round trip."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from taskhub.errors import Unavailable
+
+_VALID = 30.0
+
+
+class Clock:
+    """An estimate that is never behind the server, so that nothing delayed by it runs early."""
+
+    def __init__(self, read: Callable[[], float]) -> None:
+        self._read = read
+        self.sync()
+
+    def now(self) -> float:
+        if self.stale():
+            self.sync()
+        return time.monotonic() + self._offset
+
+    def estimate(self) -> float:
+        """The time by the last reading, for callers that must never block."""
+        return time.monotonic() + self._offset
+
+    def stale(self) -> bool:
+        # The two local clocks part when the machine sleeps or its time is set.
+        elapsed = time.monotonic() - self._synced
+        return elapsed > _VALID or abs(time.time() - self._synced_wall - elapsed) > 0.05
+
+    def sync(self) -> None:
+        # The first reading may have had to connect; the quickest is the most exact.
+        offsets = []
+        for _ in range(3):
+            before = time.monotonic()
+            offsets.append(self._read() - before)
+        self._offset = min(offsets)
+        self._synced, self._synced_wall = time.monotonic(), time.time()
+
+    def refresh(self) -> None:
+        with suppress(Unavailable):
+            self.now()

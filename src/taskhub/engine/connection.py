@@ -1,0 +1,172 @@
+"""One process's link to a backend, taking batches of any size."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import TypeVar
+
+from taskhub.backend import (
+    BATCH,
+    MAX_RECORD,
+    Broker,
+    Change,
+    Hold,
+    Record,
+    Reports,
+    State,
+    Store,
+    Table,
+    group_by,
+    redact,
+)
+from taskhub.engine.clock import Clock
+from taskhub.engine.outbox import Outbox
+from taskhub.engine.pairing import Paired
+from taskhub.engine.plugins import open_backend
+from taskhub.engine.watcher import Watcher
+from taskhub.errors import ConfigError, Unsupported
+
+T = TypeVar("T")
+
+Rewrite = Callable[[str, bytes | None], tuple[bytes | None, float | None]]
+"""From a key and its value to the new value and when that expires."""
+
+
+class Connection:
+    def __init__(self, broker: Broker, store: Store | None = None) -> None:
+        self.url, self.store_url = broker.address(), store and store.address()
+        self.backend = Paired(broker, store) if store else broker
+        self.has_store = isinstance(self.backend, Store)
+        self.has_table = isinstance(self.backend, Table)
+        self.has_reports = isinstance(self.backend, Reports)
+        self.clock = Clock(self.backend.now)
+        self.outbox = Outbox(self.put)
+        self.watcher = Watcher(self.backend, self.lookup)
+        self.process = f"{os.uname().nodename}:{os.getpid()}"
+        self.paused: tuple[float, frozenset[str]] = (float("-inf"), frozenset())
+
+    @classmethod
+    def open(cls, url: str, store_url: str | None, namespace: str) -> Connection:
+        with ExitStack() as undo:
+            broker = open_backend(url, namespace)
+            undo.callback(broker.close)
+            store = None
+            if store_url and not isinstance(broker, Store):
+                other = open_backend(store_url, namespace)
+                undo.callback(other.close)
+                if not isinstance(other, Store):
+                    raise ConfigError(f"{redact(store_url)} is only a queue, and cannot be a store")
+                store = other
+            connection = cls(broker, store)
+            undo.pop_all()
+        return connection
+
+    def close(self) -> None:
+        self.outbox.close()
+        self.watcher.close()
+        self.backend.close()
+
+    def need_store(self, feature: str) -> None:
+        if not self.has_store:
+            raise Unsupported.without_store(feature)
+
+    def token(self, owner: str | None = None) -> str:
+        """A lease's token, which also tells who took it and when: see `holder_of`."""
+        return f"{os.urandom(6).hex()} {self.clock.estimate():.3f} {owner or self.process}"
+
+    def put(self, records: Sequence[Record]) -> None:
+        if len(records) == 1:
+            self.backend.put(records)
+        else:
+            for batch in batches(records, lambda record: len(record.body)):
+                self.backend.put(batch)
+
+    def extend(self, holds: Sequence[Hold], seconds: float, save: bool = False) -> list[bool]:
+        parts = batches(holds, _weight) if save else batches(holds)
+        return [kept for part in parts for kept in self.backend.extend(part, seconds, save)]
+
+    def settle(self, holds: Sequence[Hold]) -> list[bool]:
+        return [done for part in batches(holds, _weight) for done in self.backend.settle(part)]
+
+    def seize(
+        self, queue: str, ids: Sequence[str], states: Collection[State], seconds: float
+    ) -> list[Hold]:
+        store, token = self._store(), self.token()
+        return [h for part in batches(ids) for h in store.seize(queue, part, states, token, seconds)]
+
+    def lookup(self, ids: Sequence[str], hint: str | None = None) -> list[Record | None]:
+        if not self.has_reports:
+            raise Unsupported.without_store("following a job")
+        return [record for part in batches(ids) for record in self._store().lookup(part, hint)]
+
+    def find(self, wanted: Iterable[tuple[str, str | None]]) -> dict[str, Record | None]:
+        """Look up pairs of id and hint."""
+        found: dict[str, Record | None] = {}
+        for hint, pairs in group_by(wanted, lambda pair: pair[1] or "").items():
+            ids = [id for id, _ in pairs]
+            found.update(zip(ids, self.lookup(ids, hint or None), strict=True))
+        return found
+
+    def get(self, keys: Sequence[str]) -> list[bytes | None]:
+        return [value for part in batches(keys) for value in self._store().get(part)]
+
+    def swap(self, changes: Sequence[Change]) -> list[bool]:
+        parts = batches(changes, lambda change: len(change.new or change.old or b""))
+        return [made for part in parts for made in self._store().swap(part)]
+
+    def scan(self, prefix: str, page: int = BATCH, after: str = "") -> Iterator[tuple[str, bytes]]:
+        while True:
+            entries = self._store().scan(prefix, after, page)
+            yield from entries
+            if len(entries) < page:
+                return
+            after = entries[-1][0]
+
+    def update(self, keys: Iterable[str], rewrite: Rewrite) -> None:
+        """Rewrite each key atomically. `rewrite` is called again for a key that lost a race."""
+        pending = list(keys)
+        while pending:
+            changes = [
+                change
+                for key, old in zip(pending, self.get(pending), strict=True)
+                if (change := Change(key, old, *rewrite(key, old))).new != old
+            ]
+            made = self.swap(changes)
+            pending = [change.key for change, ok in zip(changes, made, strict=True) if not ok]
+
+    def clear(self, prefix: str) -> None:
+        self.swap([Change(key, value, None) for key, value in self.scan(prefix, page=50)])
+
+    def _store(self) -> Store:
+        return self.backend  # type: ignore[return-value]  # callers have checked what it offers
+
+
+def holder_of(token: str) -> tuple[str, float]:
+    """Who took a lease, and when."""
+    try:
+        _, since, owner = token.split(" ", 2)
+        return owner, float(since)
+    except ValueError:
+        return token, 0.0
+
+
+def batches(items: Sequence[T], weigh: Callable[[T], int] | None = None) -> Iterator[Sequence[T]]:
+    """Cut a list into batches that a backend can take, by count and by bytes."""
+    for start in range(0, len(items), BATCH):
+        yield from _by_weight(items[start : start + BATCH], weigh)
+
+
+def _by_weight(items: Sequence[T], weigh: Callable[[T], int] | None) -> Iterator[Sequence[T]]:
+    if weigh is None or len(items) == 1 or sum(map(weigh, items)) <= MAX_RECORD:
+        yield items
+    else:
+        yield from _by_weight(items[: len(items) // 2], weigh)
+        yield from _by_weight(items[len(items) // 2 :], weigh)
+
+
+def _weight(hold: Hold) -> int:
+    record = hold.record
+    value = record.result or record.input
+    return len(record.body) + len(record.log) + (len(value.data) if value else 0)

@@ -1,0 +1,159 @@
+"""What is known of a task, or of a queue's plain messages, and how a call becomes a step."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from taskhub.backend import Record
+from taskhub.backend.record import Step
+from taskhub.errors import Invalid
+from taskhub.rules import options as rules
+from taskhub.rules.policy import RUNNING
+from taskhub.values.codecs import Codec, codec_named
+from taskhub.values.shape import Shape
+from taskhub.values.signature import Signature
+
+_PLACING = {"queue", "priority", "codec", "recursive"}
+
+
+class Definition:
+    """A task. Without its function, it is one that is known only by name."""
+
+    def __init__(
+        self, name: str, function: Callable[..., Any] | None, options: dict[str, Any]
+    ) -> None:
+        self.name, self.function, self.options = name, function, options
+        self.is_async = inspect.iscoroutinefunction(function)
+        self.signature = Signature(name, function or _anything)
+
+    def encode(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], codec: Codec, piped: bool
+    ) -> bytes:
+        return self.signature.encode(args, kwargs, codec, piped)
+
+    def decode(self, record: Record) -> tuple[list[Any], dict[str, Any]]:
+        piped = record.input is not None
+        return self.signature.decode(record.body, codec_named(record.codec), piped)
+
+    def scope(self) -> str:
+        """What unique keys, and limits without a key, belong to."""
+        return f"task {self.name}"
+
+    def check_templates(self, options: Mapping[str, Any]) -> None:
+        for option in ("unique", "key"):
+            if self.function and isinstance(template := options.get(option), str):
+                for field in rules.fields(template) - self.signature.parameters.keys():
+                    hint = rules.suggestion(field, self.signature.parameters)
+                    raise Invalid(
+                        f"{option}={template!r} names no parameter of {self.name}: {field!r}{hint}"
+                    )
+
+    def fill(self, template: str | bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        """A template's text for these arguments. True stands for all of them."""
+        try:
+            values = self._named(args, kwargs)
+            if isinstance(template, str):
+                return template.format_map(values)
+            return msgspec.json.encode(values, order="sorted", enc_hook=repr).decode()
+        except (LookupError, AttributeError, TypeError, ValueError) as error:
+            raise Invalid(f"{template!r} does not fit this {self.scope()}: {error!r}") from None
+
+    def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self.signature.named(args, kwargs) if self.function else {"": args, **kwargs}
+
+
+class Messages(Definition):
+    """A queue's plain messages: like a task with one argument, whose body is that argument."""
+
+    def __init__(self, queue: str) -> None:
+        super().__init__("", None, {"queue": queue, "keep": 0.0})
+        self.queue = queue
+        self.shape = Shape(f"the message for {queue!r}")
+
+    def consume_with(self, function: Callable[..., Any]) -> None:
+        self.signature = Signature(getattr(function, "__name__", "the consumer"), function)
+        self.signature.shapes(1)
+        self.function, self.is_async = function, inspect.iscoroutinefunction(function)
+
+    def encode(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], codec: Codec, piped: bool
+    ) -> bytes:
+        try:
+            return self.shape.encode(args[0], codec)
+        except Invalid:
+            if not self.function:
+                raise
+            return self.signature.shapes(1)[0].encode(args[0], codec)
+
+    def decode(self, record: Record) -> tuple[list[Any], dict[str, Any]]:
+        codec, own = codec_named(record.codec), codec_named(self.options.get("codec", record.codec))
+        # Bytes, from us or from a stranger, say nothing of their format, so the reader decides.
+        if not record.enqueued or codec_named("raw") in (codec, own):
+            codec = own
+        shape = self.signature.shapes(1)[0] if self.function else self.shape
+        return [shape.decode(record.body, codec)], {}
+
+    def scope(self) -> str:
+        return f"queue {self.queue}"
+
+    def check_templates(self, options: Mapping[str, Any]) -> None:
+        """They name the message's own keys, which are not known until it is put."""
+
+    def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return msgspec.to_builtins(args[0], enc_hook=lambda model: model.model_dump(mode="json"))
+
+
+class Recipe:
+    """A definition with all its options settled, so that each call costs only its arguments."""
+
+    def __init__(
+        self, definition: Definition, defaults: Mapping[str, Any], overrides: dict[str, Any]
+    ) -> None:
+        if callable(overrides.get("backoff")):
+            raise Invalid("a backoff function cannot travel with a call: set it on the task")
+        options = rules.merge(defaults, definition.options, overrides)
+        if options.get("unique_for") and "unique" not in options:
+            options["unique"] = True
+        definition.check_templates(options)
+        self.definition, self.overrides = definition, overrides
+        self.queue: str = options.get("queue", "default")
+        self.priority: int = options.get("priority", 0)
+        self.recursive: bool = options.get("recursive", False)
+        self.limited = bool(options.get("concurrency") or options.get("rate"))
+        if options.get("key") and definition.function and not self.limited:
+            raise Invalid("key needs concurrency or rate, the limit that it divides")
+        self._key: str | None = options.get("key")
+        self._unique: str | bool = options.get("unique", False)
+        self._codec_name: str = options.get("codec", "json")
+        self._codec = codec_named(self._codec_name)
+        # The task's own options about running stay behind: the worker knows them best.
+        self._carried = {
+            name: value
+            for name, value in options.items()
+            if name in overrides or name not in RUNNING
+            if name not in _PLACING and name != "lease"
+        } or None
+
+    def step(self, args: Sequence[Any], kwargs: Mapping[str, Any], piped: bool = False) -> Step:
+        task, options = self.definition, self._carried
+        body = task.encode(args, kwargs, self._codec, piped)
+        if self._key and not piped and (task.function or not task.name):
+            task.fill(self._key, args, kwargs)
+        if self._unique and options:
+            key = "" if piped else task.fill(self._unique, args, kwargs)
+            options = options | {"unique": digest(task.scope(), key)}
+        return Step(task.name, body, self.queue, self.priority, self._codec_name, options, piped)
+
+
+def digest(*parts: object) -> str:
+    """A short, safe key for any text."""
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
+
+
+def _anything(*args, **kwargs):  # type: ignore[no-untyped-def]
+    """The signature of a task whose code is elsewhere."""

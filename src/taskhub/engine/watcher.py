@@ -1,0 +1,70 @@
+"""One thread that waits for jobs to end, on behalf of any number of callers."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+
+from taskhub.backend import ENDED, ENDINGS, Broker, Record, group_by
+from taskhub.errors import TaskhubError
+
+_POLL = 0.5
+_LINGER = 5.0
+
+Lookup = Callable[[Sequence[str], str | None], list[Record | None]]
+Tell = Callable[[Record | None], object]
+
+
+class Watcher:
+    def __init__(self, backend: Broker, lookup: Lookup) -> None:
+        self._backend, self._lookup = backend, lookup
+        self._lock = threading.Lock()
+        self._waiting: dict[Tell, tuple[str, str]] = {}
+        self._running = self._closed = False
+
+    @contextmanager
+    def watching(self, id: str, hint: str | None, tell: Tell) -> Iterator[None]:
+        """Call `tell` once the job has ended or is gone. To miss nothing, look once inside."""
+        try:
+            with self._lock:
+                self._waiting[tell] = id, hint or ""
+                if not self._running:
+                    threading.Thread(target=self._run, name="taskhub-watcher", daemon=True).start()
+                    self._running = True
+            yield
+        finally:
+            self._waiting.pop(tell, None)
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self._listen()
+            except TaskhubError:
+                time.sleep(_POLL)  # an outage: callers go on waiting, each until its own timeout
+            with self._lock:
+                if self._closed or not self._waiting:
+                    self._running = False
+                    return
+
+    def _listen(self) -> None:
+        with closing(self._backend.listen([ENDINGS])) as listener:
+            needed = time.monotonic()
+            while not self._closed and (began := time.monotonic()) < needed + _LINGER:
+                if self._waiting:
+                    needed = began
+                    self._look()
+                    if (spent := time.monotonic() - began) > 0.005:
+                        time.sleep(spent)  # many waiters must not crowd out the workers
+                listener.wait(_POLL)
+
+    def _look(self) -> None:
+        for hint, entries in group_by(self._waiting.copy().items(), lambda e: e[1][1]).items():
+            records = self._lookup([id for _, (id, _) in entries], hint or None)
+            for (tell, _), record in zip(entries, records, strict=True):
+                if (record is None or record.state in ENDED) and self._waiting.pop(tell, None):
+                    tell(record)

@@ -1,0 +1,96 @@
+"""The arithmetic of `concurrency` and `rate`."""
+
+from __future__ import annotations
+
+import math
+
+from msgspec import Struct
+
+_CALL_PATIENCE = 2.0
+"""How long room is kept for a job that was called from the waiting list."""
+
+_START_MARGIN = 0.04
+"""A job starts a little after it is let in, so its start is counted for a little longer."""
+
+_POLL = 1.0
+
+
+class Limit(Struct, frozen=True):
+    concurrency: int | None
+    rate: tuple[int, float] | None
+
+
+class Gate(Struct, omit_defaults=True):
+    """Who is inside one limit. All workers share it, and change it by compare-and-set."""
+
+    limit: Limit
+    slots: dict[str, tuple[str, float]] = {}
+    """By job id: the token of its lease, and when the slot lapses."""
+    starts: list[tuple[float, int]] = []
+    """When some starts stop counting against the rate, and how many; earliest first."""
+    called: dict[str, float] = {}
+    """Jobs on their way from the waiting list, and until when room is kept for each."""
+    crowded: bool = False
+    """Whether jobs are waiting, so that newcomers must queue behind them."""
+    timer: str = ""
+    """The id of the chore that calls waiting jobs when room is freed by time alone."""
+    version: int = 0
+
+    def forget(self, now: float) -> None:
+        self.slots = {id: slot for id, slot in self.slots.items() if slot[1] > now}
+        self.starts = [entry for entry in self.starts if entry[0] > now]
+        self.called = {id: until for id, until in self.called.items() if until > now}
+
+    def room(self) -> int:
+        """How many more jobs could start now, beside those already called."""
+        concurrency, rate = self.limit.concurrency, self.limit.rate
+        slots = concurrency - len(self.slots) if concurrency else math.inf
+        starts = rate[0] - sum(count for _, count in self.starts) if rate else math.inf
+        return max(int(min(slots, starts)) - len(self.called), 0)
+
+    def admit(self, ids: list[str], token: str, lease: float, now: float) -> set[str]:
+        """Let in as many of these jobs as fit: those that were called, and then in order."""
+        # A job that is claimed again has lost its old lease, and with it the old slot.
+        expected = [id for id in ids if self.called.pop(id, None) or self.slots.pop(id, None)]
+        others = [] if self.crowded else ids
+        admitted = list(dict.fromkeys(expected + others))[: self.room()]
+        self.crowded |= len(admitted) < len(ids)
+        if self.limit.concurrency:
+            self.slots.update(dict.fromkeys(admitted, (token, now + lease)))
+        if self.limit.rate and admitted:
+            self._count_starts(len(admitted), self.limit.rate[1], now)
+        return set(admitted)
+
+    def renew(self, id: str, token: str, until: float) -> None:
+        if self.limit.concurrency:
+            self.slots[id] = (token, until)
+
+    def leave(self, id: str, token: str) -> None:
+        if id in self.slots and self.slots[id][0] == token:
+            del self.slots[id]
+
+    def call(self, ids: list[str], now: float) -> None:
+        self.called.update(dict.fromkeys(ids, now + _CALL_PATIENCE))
+
+    def next_look(self, now: float) -> float:
+        """When time alone may next have made room."""
+        rate = self.limit.rate
+        if not rate:
+            return now + _POLL
+        freed = self.starts[0][0] if self.starts else now + rate[1]
+        spent = sum(count for _, count in self.starts) >= rate[0]
+        return freed if spent else min(freed, now + _POLL)
+
+    def needed_until(self) -> float | None:
+        """When the gate will be as good as new, or None while jobs wait."""
+        times = [until for _, until in self.slots.values()] + [until for until, _ in self.starts]
+        return None if self.crowded else max([*times, *self.called.values()], default=0.0)
+
+    def _count_starts(self, count: int, period: float, now: float) -> None:
+        # Rounding up to a hundredth of the period keeps the list short at any rate.
+        grain = period / 100
+        until = math.ceil((now + period + min(_START_MARGIN, period / 10)) / grain) * grain
+        if self.starts and self.starts[-1][0] >= until:
+            until, earlier = self.starts.pop()
+            count += earlier
+        self.starts.append((until, count))

@@ -1,0 +1,51 @@
+"""The options about running, which are resolved where the job runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct, convert
+
+from taskhub.rules.backoff import Backoff, Exponential
+from taskhub.rules.units import seconds
+
+DAY = 86400.0
+_DEFAULT_BACKOFF = Exponential(2)
+
+
+class Policy(Struct, frozen=True):
+    timeout: float | None = 3600.0
+    attempts: int = 3
+    backoff: Any = None
+    retry_on: Sequence[str] | None = None
+    keep: float = DAY
+    concurrency: int | None = None
+    rate: tuple[int, float] | None = None
+    key: str | None = None
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], max_timeout: float | None) -> Policy:
+        chosen = {name: options[name] for name in RUNNING if name in options}
+        if max_timeout is not None:
+            chosen["timeout"] = min(chosen.get("timeout", 3600.0) or max_timeout, max_timeout)
+        return convert(chosen, cls)
+
+    def retries(self, kinds: Sequence[str]) -> bool:
+        """Whether an exception with these classes earns another attempt."""
+        return self.retry_on is None or any(kind in self.retry_on for kind in kinds)
+
+    def wait(self, attempt: int) -> float:
+        """Seconds to wait after this attempt. A backoff that is itself broken loses no job."""
+        try:
+            terms = self.backoff or _DEFAULT_BACKOFF
+            backoff: Backoff = terms if callable(terms) else Exponential(*terms)
+            return seconds("backoff", backoff(attempt))
+        except Exception:
+            import logging
+
+            logging.getLogger("taskhub").exception("the backoff failed, so the default is used")
+            return _DEFAULT_BACKOFF(attempt)
+
+
+RUNNING = frozenset(Policy.__struct_fields__)

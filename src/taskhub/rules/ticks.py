@@ -1,0 +1,111 @@
+"""When a schedule is next due."""
+
+from __future__ import annotations
+
+import math
+from datetime import datetime
+
+from msgspec import Struct
+
+from taskhub.backend import NEVER
+from taskhub.errors import Invalid
+from taskhub.rules.options import flag, suggestion
+from taskhub.rules.units import Duration, instant, seconds, whole
+
+_ALIASES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+
+
+class Timing(Struct, frozen=True, omit_defaults=True):
+    start: float | None = None
+    every: float | None = None
+    cron: str | None = None
+    tz: str = "UTC"
+    repeats: int = 0
+    catch_up: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        start: datetime | None = None,
+        every: Duration | None = None,
+        cron: str | None = None,
+        tz: str | None = None,
+        repeats: int | None = None,
+        catch_up: bool = False,
+    ) -> Timing:
+        if every is not None and cron is not None:
+            raise Invalid("give every or cron, not both")
+        if start is None and every is None and cron is None:
+            raise Invalid("a schedule needs start, every or cron")
+        if tz is not None and cron is None:
+            raise Invalid("tz applies only to cron")
+        if every is None and cron is None and repeats not in (None, 0, 1):
+            raise Invalid("repeats needs every or cron")
+        timing = cls(
+            None if start is None else instant("start", start),
+            None if every is None else seconds("every", every, least=0.01),
+            cron,
+            _zone("UTC" if tz is None else str(tz)),
+            0 if repeats is None else whole("repeats", repeats, least=0),
+            flag("catch_up", catch_up),
+        )
+        if cron is not None and timing._cron_after(0) is None:
+            raise Invalid(f"the cron line {cron!r} never fires")
+        return timing
+
+    def first(self, now: float) -> float | None:
+        if self.cron:
+            return self._cron_after(now if self.start is None else math.ceil(self.start) - 1)
+        return now + (self.every or 0) if self.start is None else self.start
+
+    def after(self, tick: float, runs: int, now: float) -> float | None:
+        """The tick that follows this one, which made `runs` in all. None if it was the last."""
+        if self.repeats and runs >= self.repeats:
+            return None
+        since = tick if self.catch_up else max(tick, now)
+        if self.cron:
+            return self._cron_after(since)
+        if self.every:
+            # Counting from the tick, not from now, is what keeps a schedule from drifting.
+            following = tick + ((since - tick) // self.every + 1) * self.every
+            return following if following < NEVER else None
+        return None
+
+    def _cron_after(self, since: float) -> float | None:
+        from zoneinfo import ZoneInfo
+
+        from cronsim import CronSim, CronSimError
+
+        line = _ALIASES.get(str(self.cron).strip().lower(), str(self.cron))
+        if len(line.split()) != 5:
+            raise Invalid(
+                f"the cron line {self.cron!r} must have five fields (minute, hour, day, month, "
+                f"weekday) or be one of {', '.join(_ALIASES)}"
+            )
+        try:
+            ticks = CronSim(line, datetime.fromtimestamp(since, ZoneInfo(self.tz)))
+        except (CronSimError, ValueError) as error:
+            raise Invalid(f"the cron line {self.cron!r} is wrong: {error}") from None
+        # Started inside the repeated autumn hour, cronsim may first offer an instant that is past.
+        tick = next((at for tick in ticks if (at := tick.timestamp()) > since), NEVER)
+        return tick if tick < NEVER else None
+
+
+def _zone(name: str) -> str:
+    from zoneinfo import ZoneInfo, available_timezones
+
+    try:
+        return ZoneInfo(name).key
+    except (KeyError, ValueError, OSError):
+        hint = suggestion(name, available_timezones())
+        raise Invalid(
+            f"unknown time zone {name!r}{hint if 'did you mean' in hint else ''}"
+        ) from None

@@ -1,0 +1,128 @@
+"""A call's arguments, checked against the function and encoded as a job's body.
+
+The body is the list of positional arguments or, when there are keyword arguments too,
+`{"args": [...], "kwargs": {...}}`.
+"""
+
+from __future__ import annotations
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+from taskhub.backend.record import Step
+from taskhub.errors import Invalid
+from taskhub.values.codecs import Codec
+from taskhub.values.shape import Shape, encode, without
+
+
+class Plan:
+    """Work that can be enqueued, or returned by a task to continue its job."""
+
+    __slots__ = ()
+
+    def _steps(self, piped: bool = False) -> list[Step]:
+        """With `piped`, the first step takes the result before it."""
+        raise NotImplementedError
+
+
+class Signature:
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self._name, self._function = name, function
+        self._signature = inspect.signature(function)
+        self.parameters = self._signature.parameters
+        self._layouts: dict[object, list[Shape]] = {}
+
+    @cached_property
+    def result(self) -> Shape:
+        annotation = self._resolve(self._signature.return_annotation)
+        return Shape(f"the result of {self._name}", without(annotation, _is_plan))
+
+    def shapes(self, count: int, keywords: Mapping[str, Any] | None = None) -> list[Shape]:
+        """The shape of each argument, positional ones first. Refuses a call that does not fit."""
+        layout = (count, *keywords) if keywords else count
+        if (shapes := self._layouts.get(layout)) is None:
+            if len(self._layouts) > 256:  # only *args and **kwargs make so many
+                self._layouts.clear()
+            shapes = self._layouts[layout] = self._lay_out(count, list(keywords or ()))
+        return shapes
+
+    def encode(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], codec: Codec, piped: bool
+    ) -> bytes:
+        shapes = self.shapes(len(args) + piped, kwargs)[piped:]
+        values = (*args, *kwargs.values()) if kwargs else args
+        plain = [shape.lower(value, codec) for shape, value in zip(shapes, values, strict=True)]
+        body: Any = plain
+        if kwargs:
+            named = dict(zip(kwargs, plain[len(args) :], strict=True))
+            body = {"args": plain[: len(args)], "kwargs": named}
+        try:
+            return encode(self._name, body, codec)
+        except Invalid:
+            for shape, value in zip(shapes, plain, strict=True):
+                encode(shape.name, value, codec)  # to name the one at fault, if one is
+            raise
+
+    def decode(self, body: bytes, codec: Codec, piped: bool) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments that were sent, which leaves out a piped first one."""
+        args, kwargs = split(codec.decode(body))
+        if not (args or kwargs):
+            self.shapes(piped)
+            return args, kwargs
+        shapes = self.shapes(len(args) + piped, kwargs)[piped:]
+        if kwargs:
+            named = zip(kwargs.items(), shapes[len(args) :], strict=True)
+            kwargs = {name: shape.lift(value, codec) for (name, value), shape in named}
+        return [shape.lift(value, codec) for value, shape in zip(args, shapes)], kwargs  # noqa: B905
+
+    def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Every parameter's value, defaults included."""
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+
+    def _lay_out(self, count: int, keywords: list[str]) -> list[Shape]:
+        places: list[Any] = [*range(count), *keywords]
+        try:
+            bound = self._signature.bind(*range(count), **{word: word for word in keywords})
+        except TypeError as error:
+            listed = ", ".join(self.parameters)
+            raise Invalid(f"wrong arguments for {self._name}({listed}): {error}") from None
+        shapes = {}
+        for name, taken in bound.arguments.items():
+            annotation = self._resolve(self.parameters[name].annotation)
+            for place in taken if isinstance(taken, tuple | dict) else [taken]:
+                called = place if isinstance(place, str) else name
+                shapes[place] = Shape(f"the argument {called!r} of {self._name}", annotation)
+        return [shapes[place] for place in places]
+
+    def _resolve(self, annotation: Any) -> Any:
+        """One at a time, so that a name known only to type checkers spoils no other."""
+        if annotation is inspect.Signature.empty:
+            return Any
+        holder = SimpleNamespace(__annotations__={"it": annotation})
+        scope = getattr(inspect.unwrap(self._function), "__globals__", {})
+        try:
+            return typing.get_type_hints(holder, scope, include_extras=True)["it"]
+        except (NameError, AttributeError, TypeError, SyntaxError):
+            return Any
+
+
+def split(body: Any) -> tuple[list[Any], dict[str, Any]]:
+    """A decoded body's positional and keyword arguments."""
+    if type(body) is list:
+        return body, {}
+    match body:
+        case {"args": list(args), "kwargs": dict(kwargs)}:
+            return args, kwargs
+        case bytes():
+            return [body], {}
+    raise ValueError("the body is not a list of arguments")
+
+
+def _is_plan(kind: type) -> bool:
+    return issubclass(kind, Plan)
