@@ -56,6 +56,7 @@ _BY_ID = (
     " ON namespace = :namespace AND job.id = wanted.value"
 )
 _COLUMNS = "job.id, queue, state, due, token, lapses, record"
+_TO_LEASE = "job.rowid, job.id, state = 'failed', lapses, record"
 _INSERT = "INSERT OR IGNORE INTO taskhub_jobs VALUES (?, ?, ?, 'queued', ?, ?, NULL, ?, ?)"
 _LIVE_KEY = "namespace = ? AND (expires IS NULL OR expires > ?)"
 
@@ -101,13 +102,13 @@ class SQLite(Store):
             self._sweep(db, args)
             rows, size = [], 0
             cursor = db.execute(
-                f"SELECT rowid, id, lapses, record FROM taskhub_jobs WHERE {_QUEUE} AND {_READY}"
+                f"SELECT {_TO_LEASE} FROM taskhub_jobs AS job WHERE {_QUEUE} AND {_READY}"
                 " ORDER BY rank, due, id LIMIT :limit",
                 args,
             )
             for row in cursor:
                 rows.append(row)
-                if (size := size + len(row[3])) > MAX_RECORD:
+                if (size := size + len(row[-1])) > MAX_RECORD:
                     break
             cursor.close()
             next_due = self._next_due(db, args) if len(rows) < limit else None
@@ -116,13 +117,12 @@ class SQLite(Store):
     def seize(
         self, queue: str, ids: Sequence[str], states: Collection[State], token: str, seconds: float
     ) -> list[Hold]:
-        wanted = " OR ".join(f"({_IS[state]})" for state in states)
+        wanted = " OR ".join(f"({_IS[state]})" for state in states) or "FALSE"
         with self._writing as db:
             args = self._args(queue=queue, ids=_array(dict.fromkeys(ids)))
             self._return_expired(db, args)
             rows = db.execute(
-                f"SELECT job.rowid, job.id, lapses, record FROM {_BY_ID}"
-                f" WHERE queue = :queue AND ({wanted})",
+                f"SELECT {_TO_LEASE} FROM {_BY_ID} WHERE queue = :queue AND ({wanted})",
                 args,
             ).fetchall()
             return self._lease(db, rows, queue, token, seconds)
@@ -266,9 +266,9 @@ class SQLite(Store):
             (self._clock() + seconds, token, _array(row[0] for row in rows)),
         )
         holds = []
-        for _, id, lapses, data in rows:
+        for _, id, failed, lapses, data in rows:
             record = unpack(data, id, queue)
-            record.lapses = lapses
+            record.state, record.lapses = State.FAILED if failed else State.QUEUED, lapses
             holds.append(Hold(record, queue, token))
         return holds
 
