@@ -24,7 +24,7 @@ def install(
     apt: Sequence[str] = (),
     folders: Sequence[str] = (),
 ) -> Path:
-    """Find `program` in `folders` or on PATH; else install it from conda-forge, else from Debian."""
+    """Find `program` in `folders` or on PATH, else install it from conda-forge or Debian."""
     search = [*folders, os.environ.get("PATH", os.defpath), str(CACHE / program / "bin")]
 
     def find() -> str | None:

@@ -1,0 +1,1 @@
+"""Test support: the contract suite for backends, and fixtures for apps."""
