@@ -1,0 +1,7 @@
+#!lua flags=allow-oom
+-- Step 4 in moves.py. ARGV: moves.
+--include clock
+--include queue
+--include notes
+
+note(ARGV, {}, BRIEFLY)

@@ -1,0 +1,57 @@
+#!lua flags=allow-oom
+-- Lease ready jobs. ARGV: token, ticks, most jobs, most bytes, and whether to check for moves.
+-- Returns ids, entries and the next due time; or instead, stranded moves for the client to finish.
+--include leases
+
+local token, duration, limit, budget = ARGV[1], ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
+
+local stranded = reclaim()
+if ARGV[5] and #stranded > 0 then
+  local moves = {}
+  for _, id in ipairs(stranded) do
+    local name, entry = parse(call('HGET', HOLDERS, id)), call('HGET', JOBS, id)
+    lease({id}, name, now + MOVE_LEASE)
+    moves[#moves + 1], budget = {id, name, entry}, budget - #entry
+    if budget < 0 or #moves == 1000 then break end
+  end
+  return {{}, {}, false, moves}
+end
+
+sweep(SUCCEEDED, JOBS)
+sweep(CANCELLED, JOBS)
+sweep(NOTES_EXPIRY, NOTES)
+
+local function first_score(key, from)
+  return tonumber(call('ZRANGE', key, from, '+inf', 'BYSCORE', 'LIMIT', '0', '1', 'WITHSCORES')[2])
+end
+
+-- Each turn takes the ready jobs of one priority, or steps over those that are not yet due.
+local ids, from, next_due = {}, '-inf', BAND
+while #ids < limit and budget >= 0 do
+  local score = first_score(WAITING, from)
+  if not score then break end
+  local due = score % BAND
+  local band = score - due
+  if due > now then
+    from, next_due = band + BAND, math.min(next_due, due)
+  else
+    local ready = call('ZRANGE', WAITING, score, band + now, 'BYSCORE', 'LIMIT', '0', limit - #ids)
+    local taken = 0
+    for _, id in ipairs(ready) do
+      if budget < 0 then break end
+      local bytes = call('HSTRLEN', JOBS, id)
+      taken, budget = taken + 1, budget - bytes
+      if bytes > 0 then ids[#ids + 1] = id end -- else someone has deleted it by hand
+    end
+    local rank = call('ZRANK', WAITING, ready[1])
+    call('ZREMRANGEBYRANK', WAITING, rank, rank + taken - 1)
+  end
+end
+
+if budget < 0 then
+  next_due = now
+elseif #ids < limit then
+  next_due = math.min(next_due, first_score(LEASES, '-inf') or BAND)
+end
+lease(ids, token, now + duration)
+return {ids, bulk('HMGET', JOBS, ids), #ids < limit and next_due < BAND and next_due, false}

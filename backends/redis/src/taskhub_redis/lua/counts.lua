@@ -1,0 +1,13 @@
+#!lua flags=no-writes
+-- Count the queued, scheduled, running and failed jobs.
+--include clock
+--include queue
+--include states
+
+local waiting, queued = call('ZCARD', WAITING), 0
+if waiting > 0 then
+  for _, range in ipairs(ranges('queued')) do queued = queued + size(range) end
+end
+local running = size(ranges('running')[1])
+local lapsed = call('ZCARD', LEASES) - running
+return {queued + lapsed, waiting - queued, running, call('ZCARD', FAILED)}

@@ -1,0 +1,77 @@
+-- A lease is a member of LEASES, scored by its end, and a field of HOLDERS: the end, in 15 digits,
+-- and then the token. So one read checks both.
+--include clock
+--include queue
+
+local MOVE_LEASE = 2 * 100000
+
+local function is_move(token)
+  return token and token:byte() == 1
+end
+
+-- The token of a value from HOLDERS, and whether the lease is live.
+local function parse(holder)
+  if not holder then return false, false end
+  return holder:sub(16), tonumber(holder:sub(1, 15)) > now
+end
+
+-- Lease each of `ids` to its token in `tokens`, or all to one token.
+local function lease(ids, tokens, ends)
+  local score, scored, holders = digits(ends), {}, {}
+  local shared = type(tokens) == 'string' and score .. tokens
+  for i = 1, #ids do
+    scored[2 * i - 1], scored[2 * i] = score, ids[i]
+    holders[2 * i - 1], holders[2 * i] = ids[i], shared or score .. tokens[i]
+  end
+  bulk('ZADD', LEASES, scored)
+  bulk('HSET', HOLDERS, holders)
+end
+
+local function release(ids)
+  bulk('ZREM', LEASES, ids)
+  bulk('HDEL', HOLDERS, ids)
+end
+
+-- Check rows of ARGV that start with an id and a token. Returns 1 or 0 for each row, and the ids
+-- and positions of those that hold a live lease. With `once`, a job's second row is too late.
+local function fence(first, width, once)
+  local asked, verdicts, ids, rows, seen = {}, {}, {}, {}, {}
+  for i = 1, (#ARGV - first + 1) / width do asked[i] = ARGV[first + (i - 1) * width] end
+  local holders = bulk('HMGET', HOLDERS, asked)
+  local last, token, live
+  for i = 1, #asked do
+    local id, row = asked[i], first + (i - 1) * width
+    if holders[i] ~= last then -- the jobs of one claim share a value
+      last = holders[i]
+      token, live = parse(last)
+    end
+    verdicts[i] = 0
+    if live and token == ARGV[row + 1] and not seen[id] then
+      local n = #ids + 1
+      verdicts[i], ids[n], rows[n], seen[id] = 1, id, row, once
+    end
+  end
+  return verdicts, ids, rows
+end
+
+-- Put jobs whose leases ran out back in their places. Returns the ids of those that were moving,
+-- which only a client can help.
+local function reclaim()
+  local stranded = {}
+  for _, id in ipairs(call('ZRANGE', LEASES, '-inf', NOW, 'BYSCORE')) do
+    local entry = call('HGET', JOBS, id)
+    if entry and is_move(parse(call('HGET', HOLDERS, id))) then
+      stranded[#stranded + 1] = id
+    else
+      release({id})
+      if entry then
+        local _, place, lapses = struct.unpack(HEADER, entry .. ('\0'):rep(HEADER_SIZE))
+        if not (math.abs(place) < 11 * BAND) then place = 0 end -- damaged
+        local header = struct.pack(HEADER, 0, place, lapses + 1)
+        call('HSET', JOBS, id, header .. entry:sub(HEADER_SIZE + 1))
+        call('ZADD', WAITING, place, id)
+      end
+    end
+  end
+  return stranded
+end

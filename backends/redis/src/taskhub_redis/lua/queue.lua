@@ -1,0 +1,17 @@
+-- One queue's keys and the shape of their values, as in layout.py.
+local JOBS, WAITING, FAILED, SUCCEEDED, CANCELLED, LEASES, HOLDERS, NOTES, NOTES_EXPIRY =
+  unpack(KEYS)
+
+-- A waiting job's score is its due time, less its priority times this.
+local BAND = 2 ^ 49
+
+-- An entry in JOBS is this header (state, waiting score, lapses) and then the record.
+local HEADER, HEADER_SIZE = '>BdI4', 13
+
+-- The note that says that the queue is in the namespace's directory. No id or move has this name.
+local OPEN = '\0open'
+
+-- Run a variadic command, unless there is nothing to run it on.
+local function bulk(command, key, args)
+  return #args > 0 and redis.call(command, key, unpack(args)) or {}
+end

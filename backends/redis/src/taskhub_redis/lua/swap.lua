@@ -1,0 +1,29 @@
+#!lua flags=allow-oom
+-- Compare and set. ARGV: key, expiry (or nothing), old and new for each. A value is '=' and its
+-- bytes, or nothing for absence.
+--include table
+
+local verdicts = {}
+for row = 1, #ARGV, 4 do
+  local key, expires, old, new = unpack(ARGV, row, row + 3)
+  local matches = get(key) == (old ~= '' and old:sub(2))
+  verdicts[#verdicts + 1] = matches and 1 or 0
+  if matches then
+    if new == '' then
+      call('HDEL', VALUES, key)
+      call('ZREM', ORDER, key)
+    else
+      call('HSET', VALUES, key, new:sub(2))
+      call('ZADD', ORDER, '0', key)
+    end
+    if new == '' or expires == '' then
+      call('ZREM', EXPIRY, key)
+    else
+      call('ZADD', EXPIRY, expires, key)
+    end
+  end
+end
+
+local expired = sweep(EXPIRY, VALUES)
+if #expired > 0 then call('ZREM', ORDER, unpack(expired)) end
+return verdicts

@@ -1,0 +1,92 @@
+"""Jobs that change queues, and so perhaps servers, where no one script can reach both ends.
+
+1. `depart` rewrites the job at its source, under a short lease whose token names the move.
+2. `arrive` stores it at the target, unless a note there says that this move has arrived before.
+3. `leave` drops it at the source, and leaves a note of where it went.
+4. `acknowledge` lets the target's note expire soon, if nobody else can be making the same move.
+
+If the mover dies, the lease runs out, and the next claim at the source repeats steps 2 and 3.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from taskhub.backend import Hold, Record, Unavailable, group_by, new_id
+from taskhub_redis.layout import MOVING, decode, encode, observe, requests
+from taskhub_redis.queues import Queues
+
+_MOST_HOPS = 100
+
+
+class Move(NamedTuple):
+    id: str
+    name: bytes
+    """`MOVING`, something unique, a space and the target."""
+    score: int
+    entry: bytes
+
+
+def start(queues: Queues, source: str, holds: Sequence[Hold]) -> list[bool]:
+    """Settle holds whose records name other queues."""
+    moves = [
+        Move(h.record.id, MOVING + f"{new_id()} {h.record.queue}".encode(), *encode(h.record))
+        for h in holds
+    ]
+    rows = [(m.id, h.token, m.name, m.entry) for h, m in zip(holds, moves, strict=True)]
+    settled: list[bool] = []
+    for args in requests(rows):
+        until, held = queues.run("depart", source, *args)
+        departed = [move for move, ok in zip(moves[len(settled) :], held, strict=False) if ok]
+        _finish(queues, source, departed, until)
+        settled += map(bool, held)
+    return settled
+
+
+def resume(queues: Queues, source: str, stranded: list[list[bytes]]) -> None:
+    """Finish moves whose leases ran out."""
+    moves = [
+        Move(id.decode(), name, *encode(decode(entry, id, source))) for id, name, entry in stranded
+    ]
+    _finish(queues, source, moves, until=0)
+
+
+def _finish(queues: Queues, source: str, moves: list[Move], until: int) -> None:
+    for target, part in group_by(moves, lambda move: _target(move.name)).items():
+        with suppress(Unavailable):  # the jobs are safe at the source, for a later claim to move
+            queues.add("arrive", target, [field for move in part for field in move])
+            now = queues.run("leave", source, *(field for move in part for field in move[:2]))
+            if now < until:
+                queues.run("acknowledge", target, *(move.name for move in part))
+
+
+def find(
+    queues: Queues, queue: str, copies: dict[str, tuple[bytes, Record | None]], hops: int = 0
+) -> dict[str, Record]:
+    """Read jobs from a queue, following those that have left it or are leaving.
+
+    `copies` has, for each id, the move that leads here (or nothing) and the record still at that
+    move's source (or None), which is the newest only as long as the move has not arrived.
+    """
+    if hops > _MOST_HOPS:
+        raise Unavailable("a job keeps moving between queues")
+    rows = queues.run("lookup", queue, *(x for id, (move, _) in copies.items() for x in (id, move)))
+    found: dict[str, Record] = {}
+    onward: dict[str, dict[str, tuple[bytes, Record | None]]] = {}
+    for (id, (_, copy)), (entry, token, live, arrived) in zip(copies.items(), rows, strict=True):
+        record = None if entry is None else observe(entry, id.encode(), queue, token, live)
+        if copy and not arrived:
+            found[id] = copy
+        elif token and token.startswith(MOVING):
+            onward.setdefault(_target(token), {})[id] = (token, record)
+        elif record:
+            found[id] = record
+    for target, part in onward.items():
+        found |= find(queues, target, part, hops + 1)
+    return found
+
+
+def _target(name: bytes) -> str:
+    return name.partition(b" ")[2].decode()

@@ -1,0 +1,43 @@
+"""The queues of one namespace: their names, keys and channels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from taskhub.backend import ENDINGS
+from taskhub_redis.layout import namespace_key, queue_keys
+from taskhub_redis.server import Server
+
+
+class Queues:
+    def __init__(self, server: Server, namespace: str) -> None:
+        self._server, self._namespace = server, namespace
+        self._directory = [namespace_key(namespace, "queues")]
+        # Pub/sub ignores database numbers.
+        self._channels = f"taskhub:{server.url.options.db}:{namespace}:"
+        self._endings = self.channel(ENDINGS)
+
+    def channel(self, topic: str) -> bytes:
+        return f"{self._channels}{topic}".encode()
+
+    def names(self) -> list[str]:
+        return sorted(name.decode() for name in self._server.run("directory", self._directory))
+
+    def run(self, script: str, queue: str, *args: Any, replicate: bool = False) -> Any:
+        keys = queue_keys(self._namespace, queue)
+        return self._server.run(script, keys, *args, replicate=replicate)
+
+    def store(self, script: str, queue: str, args: list[Any], replicate: bool = False) -> Any:
+        """Run a script that stores jobs, and so signals listeners."""
+        return self.run(
+            script, queue, self.channel(queue), self._endings, *args, replicate=replicate
+        )
+
+    def add(self, script: str, queue: str, args: list[Any]) -> None:
+        """Run a script that brings in jobs, which it does only once the queue can be found.
+
+        The queue itself remembers that, and not this process, which may outlive the data.
+        """
+        while not self.store(script, queue, args, replicate=True):
+            self._server.run("directory", self._directory, queue, replicate=True)
+            self.run("open", queue)

@@ -1,0 +1,129 @@
+"""Running scripts on the right server, through restarts and failovers."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from hashlib import sha1
+from pathlib import Path
+from typing import Any
+
+import redis
+
+from taskhub.backend import Unavailable
+from taskhub_redis.connections import Link, translate, vet
+from taskhub_redis.topology import Topology
+from taskhub_redis.url import Address, Url
+
+_PATIENCE = 8.0
+# With these a server turns a script away unrun, and will soon take it or have a successor. While a
+# slot migrates (ASK), a script cannot run on either node, since its keys are split between them.
+_NOT_NOW = {"READONLY", "LOADING", "MASTERDOWN", "MOVED", "ASK", "TRYAGAIN", "CLUSTERDOWN"}
+
+
+class Server:
+    """A script is tried again only if it surely did not run, so none ever runs twice."""
+
+    def __init__(self, url: Url) -> None:
+        self.url = url
+        self._topology = Topology(url)
+        self._idle: defaultdict[Address, deque[Link]] = defaultdict(deque)
+
+    def run(self, script: str, keys: Sequence[bytes], *args: Any, replicate: bool = False) -> Any:
+        """With `replicate`, also wait for as many replicas as the URL asks for."""
+        deadline, pause = time.monotonic() + _PATIENCE, 0.001
+        while True:
+            link = None
+            try:
+                address = self._topology.locate(keys[0])
+                link = self._borrow(address)
+                reply = _evaluate(link, script, len(keys), *keys, *args)
+                if replicate and self.url.options.wait_replicas:
+                    self._await_replicas(link)
+                self._idle[address].append(link)
+                return reply
+            except redis.RedisError as error:
+                failure = translate(error, self.url)
+                again = error.status_code in _NOT_NOW or (not link and self._topology.fails_over)
+            except BaseException:
+                if link:  # a reply may yet come, which the next caller must not get
+                    link.close()
+                raise
+            if link:
+                link.close()
+            self._topology.forget()
+            if not again or not isinstance(failure, Unavailable) or time.monotonic() > deadline:
+                raise failure  # out here, so that the driver's error is not chained to it
+            time.sleep(pause := min(2 * pause, 0.2))
+
+    def connect(self, key: bytes) -> Link:
+        """A connection of the caller's own to the primary that holds `key`."""
+        self._topology.forget()
+        return self._open(self._topology.locate(key))
+
+    def close(self) -> None:
+        for links in list(self._idle.values()):
+            _close_all(links)
+
+    def _borrow(self, address: Address) -> Link:
+        links = self._idle[address]
+        try:
+            link = links.pop()
+        except IndexError:
+            return self._open(address)
+        if link.alive():
+            return link
+        link.close()
+        _close_all(links)  # which have been idle for longer still
+        return self._open(address)
+
+    def _open(self, address: Address) -> Link:
+        link = Link(self.url, address)
+        try:
+            vet(link, self.url)
+        except BaseException:
+            link.close()
+            raise
+        return link
+
+    def _await_replicas(self, link: Link) -> None:
+        options = self.url.options
+        milliseconds = max(1, int(options.socket_timeout * 1000 / 2))
+        if (
+            found := link.call("WAIT", options.wait_replicas, milliseconds)
+        ) < options.wait_replicas:
+            raise Unavailable(
+                f"{found} replicas of {self.url} confirmed a write, "
+                f"and wait_replicas is {options.wait_replicas}"
+            )
+
+
+def _close_all(links: deque[Link]) -> None:
+    with suppress(IndexError):
+        while True:
+            links.pop().close()
+
+
+def _evaluate(link: Link, script: str, *args: Any) -> Any:
+    source, digest = _load(script)
+    try:
+        return link.call("EVALSHA", digest, *args)
+    except redis.exceptions.NoScriptError:
+        return link.call("EVAL", source, *args)
+
+
+@cache
+def _load(script: str) -> tuple[bytes, str]:
+    source = _source(script).encode()
+    return source, sha1(source, usedforsecurity=False).hexdigest()
+
+
+def _source(name: str) -> str:
+    """Redis has no `require`, so a line `--include name` stands for that file's text."""
+    lines = (Path(__file__).with_name("lua") / f"{name}.lua").read_text().splitlines()
+    return "\n".join(
+        _source(line.split()[1]) if line.startswith("--include ") else line for line in lines
+    )
