@@ -21,6 +21,8 @@ TARGETS = {
     "mongo": Target("mongodb://"),
     "amqp-bare": Target("amqp://"),
     "amqp+store": Target("amqp://", "redis://"),
+    "spool-bare": Target("spool://{folder}/spool"),
+    "spool+store": Target("spool://{folder}/spool", "sqlite:///{folder}/store.db"),
 }
 SERVERS = {"redis://": "redis_url", "mongodb://": "mongo_url", "amqp://": "amqp_url"}
 

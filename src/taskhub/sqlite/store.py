@@ -309,8 +309,8 @@ class SQLite(Store):
         if args["now"] < self._next_sweep.get(args["queue"], 0):
             return
         db.execute(
-            f"DELETE FROM taskhub_jobs WHERE rowid IN (SELECT rowid FROM taskhub_jobs WHERE {_QUEUE}"
-            f" AND state IN ('succeeded', 'cancelled') AND rank = 0 AND due <= :now"
+            "DELETE FROM taskhub_jobs WHERE rowid IN (SELECT rowid FROM taskhub_jobs"
+            f" WHERE {_QUEUE} AND state IN ('succeeded', 'cancelled') AND rank = 0 AND due <= :now"
             f" LIMIT {5 * BATCH})",
             args,
         )

@@ -119,7 +119,8 @@ class History(RuleBasedStateMachine):
         job = self.pick(index, State.FAILED)
         self.lease(job, kit.take(self.backend, job.record.id, job.record.queue))
 
-    @precondition(lambda self: isinstance(self.backend, Store) and self.jobs)
+    # Not for a paired broker, in which a seized job's first message may keep its first place.
+    @precondition(lambda self: self.sorts and self.jobs)
     @rule(index=PICKS, state=st.sampled_from([State.QUEUED, State.SCHEDULED, State.RUNNING]))
     def seize(self, index, state):
         job = self.pick(index, *State)
