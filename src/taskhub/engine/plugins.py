@@ -27,10 +27,10 @@ class Plugin(Struct, frozen=True):
 
 
 def open_backend(url: str, namespace: str) -> Broker:
-    scheme, separator, _ = url.partition("://")
+    scheme, separator, _ = url.lower().partition("://")
     if not separator or not scheme.replace("+", "").replace("-", "").replace(".", "").isalnum():
         raise ConfigError(f"{redact(url)!r} is not a URL, such as sqlite:///taskhub.db")
-    backend: type[Broker] | None = load(BACKENDS, scheme.lower())
+    backend = backend_class(scheme)
     if backend is None:
         installed = ", ".join(sorted({point.name for point in _points(BACKENDS)}))
         hints = [
@@ -42,20 +42,32 @@ def open_backend(url: str, namespace: str) -> Broker:
     return backend(url, namespace)
 
 
+def backend_class(scheme: str) -> type[Broker] | None:
+    backend: object = load(BACKENDS, scheme)
+    if backend is None or (isinstance(backend, type) and issubclass(backend, Broker)):
+        return backend
+    raise ConfigError(f"the plugin for {scheme}:// is {backend!r}, which is not a Broker")
+
+
 @cache
 def load(group: str, name: str) -> Any:
     """Import one plugin and no other. None if there is none of that name."""
     from stevedore import NamedExtensionManager
 
-    def refuse(_manager: object, point: EntryPoint, error: BaseException) -> None:
-        raise ConfigError(f"the plugin {point.value} for {name!r} failed to load: {error!r}")
+    def propagate(_manager: object, _point: EntryPoint, error: BaseException) -> None:
+        raise error  # stevedore would swallow most errors, though not all
 
     targets = sorted({point.value for point in _points(group) if point.name == name})
     if len(targets) > 1:
         raise ConfigError(f"{' and '.join(targets)} both claim {name!r}: uninstall one of them")
     if not targets:
         return None
-    return NamedExtensionManager(group, [name], on_load_failure_callback=refuse)[name].plugin
+    try:
+        return NamedExtensionManager(group, [name], on_load_failure_callback=propagate)[name].plugin
+    except (Exception, SystemExit) as error:
+        raise ConfigError(
+            f"the plugin {targets[0]} for {name!r} failed to load: {error!r}"
+        ) from error
 
 
 def backends() -> list[Plugin]:
@@ -63,10 +75,10 @@ def backends() -> list[Plugin]:
     found = []
     for point in sorted(_points(BACKENDS), key=lambda point: (point.name, point.value)):
         try:
-            backend = load(BACKENDS, point.name)
-            offers = [p.__name__.lower() for p in _PROTOCOLS if issubclass(backend, p)]
+            backend = backend_class(point.name)
+            offers = [p.__name__.lower() for p in _PROTOCOLS if backend and issubclass(backend, p)]
             found.append(Plugin(point.name, point.value, offers))
-        except (ConfigError, TypeError) as error:
+        except ConfigError as error:
             found.append(Plugin(point.name, point.value, [], str(error)))
     return found
 

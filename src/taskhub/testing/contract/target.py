@@ -18,7 +18,7 @@ class Target:
     def kinds(self) -> frozenset[str]:
         """Which of `KINDS` it is, going by the methods of its class. This needs no server."""
         try:
-            backend = plugins.load(plugins.BACKENDS, self.url.partition("://")[0].lower())
+            backend = plugins.backend_class(self.url.partition("://")[0].lower())
         except ConfigError:
             backend = None
         if backend is None:
