@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -66,20 +66,26 @@ class SQLite(Store):
 
     def __init__(self, url: str, namespace: str) -> None:
         location, _, query = url.partition("://")[2].partition("?")
+        location = unquote(location)
         known = query in ("", "synchronous=full", "synchronous=off")
-        if not known or location[:1] not in ("", "/") or location == "/:memory:":
+        if (
+            not known
+            or location[:1] not in ("", "/")
+            or location == "/:memory:"
+            or "\0" in location
+        ):
             raise ConfigError(
                 f"{redact(url)} is not sqlite:///relative.db or sqlite:////absolute.db, with an "
                 "optional ?synchronous=off; for a throwaway database use memory://"
             )
-        path = Path(unquote(location[1:]) or "taskhub.db").expanduser().resolve()
+        path = Path(location[1:] or "taskhub.db").expanduser().resolve()
         self._url = f"sqlite:///{quote(str(path))}{'?' if query else ''}{query}"
         self._namespace = namespace
         durable = query != "synchronous=off"
         self._writing = Database(path, durable, "BEGIN IMMEDIATE")
         self._reading = Database(path, durable, None)
         self._bells = Bells(f"{path}-bells", namespace)
-        self._next_sweep: dict[str, float] = {}
+        self._next_sweep = 0.0
 
     def address(self) -> str:
         return self._url
@@ -99,7 +105,7 @@ class SQLite(Store):
         with self._writing as db:
             args = self._args(queue=queue, limit=limit)
             self._return_expired(db, args)
-            self._sweep(db, args)
+            self._sweep(db, args["now"])
             rows, size = [], 0
             cursor = db.execute(
                 f"SELECT {_TO_LEASE} FROM taskhub_jobs AS job WHERE {_QUEUE} AND {_READY}"
@@ -176,10 +182,9 @@ class SQLite(Store):
             f"(SELECT count(*) FROM taskhub_jobs WHERE {_QUEUE} AND {condition})"
             for condition in (_EXPIRED, *(_IS[State(name)] for name in Counts.__struct_fields__))
         )
-        following = "SELECT min(queue) FROM taskhub_jobs WHERE namespace = ? AND queue > ?"
-        found, queue = {}, ""
+        found = {}
         with self._reading as db:
-            while queue := db.execute(following, (self._namespace, queue)).get:
+            for queue in self._queues(db):
                 lapsed, queued, *rest = db.execute(f"SELECT {columns}", self._args(queue=queue)).get
                 found[queue] = Counts(lapsed + queued, *rest)
         return {queue: counts for queue, counts in found.items() if counts.total}
@@ -304,17 +309,31 @@ class SQLite(Store):
         ).get
         return due
 
-    def _sweep(self, db: apsw.Connection, args: dict[str, Any]) -> None:
-        """Forget ended jobs whose time is up: each second, or at each claim while behind."""
-        if args["now"] < self._next_sweep.get(args["queue"], 0):
+    def _queues(self, db: apsw.Connection) -> Iterator[str]:
+        """One seek for each queue, where DISTINCT would read every job."""
+        following = "SELECT min(queue) FROM taskhub_jobs WHERE namespace = ? AND queue > ?"
+        queue = ""
+        while queue := db.execute(following, (self._namespace, queue)).get:
+            yield queue
+
+    def _sweep(self, db: apsw.Connection, now: float) -> None:
+        """Forget ended jobs whose time is up: each second, or at each claim while behind.
+
+        It covers every queue, because a job can end in one from which nobody claims any more.
+        """
+        if now < self._next_sweep:
             return
-        db.execute(
-            "DELETE FROM taskhub_jobs WHERE rowid IN (SELECT rowid FROM taskhub_jobs"
-            f" WHERE {_QUEUE} AND state IN ('succeeded', 'cancelled') AND rank = 0 AND due <= :now"
-            f" LIMIT {5 * BATCH})",
-            args,
-        )
-        self._next_sweep[args["queue"]] = args["now"] + (db.changes() < 5 * BATCH)
+        allowance = 5 * BATCH
+        for queue in self._queues(db):
+            db.execute(
+                "DELETE FROM taskhub_jobs WHERE rowid IN (SELECT rowid FROM taskhub_jobs"
+                f" WHERE {_QUEUE} AND state IN ('succeeded', 'cancelled') AND rank = 0"
+                " AND due <= :now LIMIT :limit)",
+                self._args(queue=queue, limit=allowance),
+            )
+            if not (allowance := allowance - db.changes()):
+                return
+        self._next_sweep = now + 1
 
 
 class Memory(SQLite):

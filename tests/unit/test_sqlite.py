@@ -1,0 +1,212 @@
+"""What is particular to the embedded backend. The contract suite covers the rest."""
+
+import os
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import apsw
+import pytest
+
+from taskhub.backend import FORMAT, Change, ConfigError, FormatError, State, Unavailable
+from taskhub.sqlite import Memory, SQLite, database
+from taskhub.testing.contract import kit
+from taskhub.testing.contract.kit import LONG, PAST, Q, claim, ended, ids, job, running
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "jobs.db"
+
+
+@pytest.fixture
+def backend(path):
+    with closing(SQLite(f"sqlite:///{path}", "test")) as backend:
+        yield backend
+
+
+def sql(path, statement):
+    with closing(apsw.Connection(str(path))) as connection:
+        return connection.execute(statement).get
+
+
+@pytest.mark.parametrize(
+    ("url", "file"),
+    [
+        ("sqlite://", "taskhub.db"),
+        ("sqlite:///relative.db", "relative.db"),
+        ("sqlite:///{folder}/absolute.db", "absolute.db"),
+        ("sqlite:///~/home.db", "home.db"),
+        ("sqlite:///a%20b%3F%25é.db?synchronous=off", "a b?%é.db"),
+    ],
+)
+def test_a_url_names_a_file_and_its_address_is_absolute(tmp_path, monkeypatch, url, file):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with closing(SQLite(url.format(folder=tmp_path), "test")) as backend:
+        backend.put([job("a")])
+    assert (tmp_path / file).is_file()
+    monkeypatch.chdir("/")
+    with closing(SQLite(backend.address(), "test")) as again:
+        assert again.address() == backend.address()
+        assert ids(claim(again)) == ["a"]
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["sqlite://jobs.db", "sqlite:///:memory:", "sqlite:///jobs.db?mode=ro", "sqlite:///a%00b"],
+)
+def test_a_wrong_url_is_refused_with_the_right_forms(url):
+    with pytest.raises(ConfigError, match=r"sqlite:///relative\.db"):
+        SQLite(url, "test")
+
+
+def test_a_newer_format_is_refused_and_left_alone(backend, path):
+    backend.put([job()])
+    backend.close()
+    sql(path, f"UPDATE taskhub_format SET version = {FORMAT + 1}")
+    for use in (backend.now, lambda: backend.put([job()]), lambda: kit.ready(backend)):
+        with pytest.raises(FormatError, match="upgrade taskhub"):
+            use()
+    assert sql(path, "SELECT state FROM taskhub_jobs") == "queued"
+
+
+def test_a_file_that_is_not_a_database_is_refused_and_left_alone(backend, path):
+    path.write_text(text := "Dear diary,\n" * 100)
+    with pytest.raises(ConfigError, match=r"jobs\.db.*not a database"):
+        backend.now()
+    assert path.read_text() == text
+
+
+# File modes do not bind root, so these are places where nobody can write.
+@pytest.mark.parametrize("place", ["missing/jobs.db", "file/jobs.db", "folder"])
+def test_an_unwritable_place_is_refused_by_name(tmp_path, place):
+    (tmp_path / "file").touch()
+    (tmp_path / "folder").mkdir()
+    with pytest.raises(ConfigError, match=place):
+        SQLite(f"sqlite:///{tmp_path / place}", "test").now()
+
+
+def test_an_apps_own_tables_may_share_the_file(backend, path):
+    sql(path, "CREATE TABLE jobs (name); INSERT INTO jobs VALUES ('mine')")
+    running(backend)
+    assert sql(path, "SELECT name FROM jobs") == "mine"
+
+
+def test_a_locked_database_is_unavailable_until_it_is_unlocked(backend, path, monkeypatch):
+    backend.now()
+    monkeypatch.setattr(database, "_PATIENCE", 0.05)
+    with closing(apsw.Connection(str(path))) as writer:
+        writer.execute("BEGIN IMMEDIATE")
+        with pytest.raises(Unavailable, match="locked"):
+            backend.put([job("refused")])
+    backend.put([job("a")])
+    assert ids(kit.ready(backend)) == ["a"]
+
+
+def test_a_damaged_record_comes_back_with_its_bytes(backend, path):
+    backend.put([job("a"), job("b")])
+    sql(path, "UPDATE taskhub_jobs SET record = x'c1ff' WHERE id = 'a'")
+    damaged, sound = claim(backend, 2)
+    assert (damaged.record.task, damaged.record.body, sound.record.id) == ("", b"\xc1\xff", "b")
+
+
+def test_the_space_of_forgotten_jobs_and_expired_keys_is_freed_unasked(backend, path):
+    ended(backend, State.SUCCEEDED, due=PAST)
+    backend.swap([Change("expired", None, b"", PAST)])
+    backend.swap([Change("live", None, b"")])
+    assert sql(path, "SELECT key FROM taskhub_keys") == "live"
+    kit.eventually(lambda: kit.ready(backend) or sql(path, "SELECT count(*) FROM taskhub_jobs"), 0)
+
+
+def test_forgotten_jobs_are_freed_from_a_queue_that_nobody_claims_from(backend, path):
+    ended(backend, State.SUCCEEDED, due=PAST, queue="retired")
+    kit.eventually(lambda: kit.ready(backend) or sql(path, "SELECT count(*) FROM taskhub_jobs"), 0)
+
+
+FORKING = """
+import os, sys, threading, psutil
+from taskhub.sqlite import SQLite
+from taskhub.testing.contract.kit import job
+
+url, stop, sent = sys.argv[1], threading.Event(), []
+parent = SQLite(url, "test")
+
+def write():
+    while not stop.is_set():
+        parent.put([job(queue="parent")])
+        sent.append(1)
+
+parent.put([job(queue="child")])
+thread = threading.Thread(target=write)
+thread.start()
+for _ in range(5):
+    if (pid := os.fork()) == 0:
+        inherited = [file for file in psutil.Process().open_files() if "jobs.db" in file.path]
+        SQLite(url, "test").put([job(queue="child")])
+        os._exit(len(inherited))
+    assert os.waitpid(pid, 0)[1] == 0, "a connection crossed the fork"
+stop.set()
+thread.join()
+print(len(sent))
+"""
+
+
+def test_no_connection_crosses_a_fork_even_in_the_middle_of_a_write(backend, path):
+    sent = int(subprocess.check_output([sys.executable, "-c", FORKING, backend.address()]))
+    assert sql(path, "PRAGMA integrity_check") == "ok"
+    assert backend.counts()["child"].queued == 6
+    assert sql(path, "SELECT count(*) FROM taskhub_jobs WHERE queue = 'parent'") == sent
+
+
+def test_the_pipe_of_a_dead_listener_is_removed(backend, path):
+    bells = Path(f"{path}-bells")
+    backend.listen([Q]).close()
+    assert list(bells.iterdir()) == []
+    os.mkfifo(bells / "test@queues@dead")
+    backend.put([job()])
+    assert list(bells.iterdir()) == []
+
+
+def test_memory_is_private_and_goes_when_it_is_closed():
+    with closing(Memory("memory://", "test")) as one, closing(Memory("memory://", "test")) as two:
+        one.put([job()])
+        assert two.counts() == {}
+        folder = Path(one.address().removeprefix("sqlite:///")).parent
+        assert folder.is_dir()
+    assert not folder.exists()
+
+
+def test_every_query_seeks_by_an_index(backend, path):
+    queries = {}
+
+    def trace(_cursor, statement, bindings):
+        queries[statement] = bindings
+        return True
+
+    for side in (backend._reading, backend._writing):
+        with side as connection:
+            connection.exec_trace = trace
+    kit.lapse(backend, [running(backend, job("a"))])
+    backend.settle([kit.changed(hold, state=State.FAILED) for hold in kit.ready(backend)])
+    backend.seize(Q, ["a"], [State.QUEUED, State.SCHEDULED, State.RUNNING], "token", LONG)
+    backend.lookup(["a"])
+    backend.counts()
+    for state in State:
+        backend.browse(Q, state, 0, 10)
+    backend.settle([kit.done(kit.take(backend, "a"))])
+    backend.swap([Change("k", None, b""), Change("j", None, None)])
+    backend.scan("k", "", 10)
+
+    assert len(queries) > 20
+    with closing(apsw.Connection(str(path))) as connection:
+        for statement, bindings in queries.items():
+            plan = [
+                row[3] for row in connection.execute(f"EXPLAIN QUERY PLAN {statement}", bindings)
+            ]
+            for step in plan:
+                assert "TEMP B-TREE" not in step, (statement, plan)
+                if "taskhub_" in step or " job " in f"{step} ":
+                    assert step.startswith("SEARCH"), (statement, plan)
+                    assert not step.endswith("(namespace=?)"), (statement, plan)
