@@ -1,0 +1,277 @@
+"""An AMQP channel on which any thread can pipeline calls, publishes and acknowledgements."""
+
+from __future__ import annotations
+
+import struct
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from itertools import count, takewhile
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+from pika import frame, spec
+from pika.amqp_object import Method
+
+from taskhub.backend import ConfigError, Unavailable
+
+if TYPE_CHECKING:
+    from taskhub_amqp.connection import Connection
+
+UNLIMITED = 65535
+"""The largest prefetch. To a quorum queue 0, which should mean no limit, means 2,000."""
+
+# The frames that every job needs are packed here, as pika's objects cost more than the job does.
+_HEADER = struct.Struct(">BHIHxxQ")
+_BODY = struct.Struct(">BHI")
+_SETTLE = struct.Struct(">BHIIQBB")
+_DELIVER = spec.Basic.Deliver.INDEX.to_bytes(4)
+
+_consumer_tags = count()
+
+
+class Gone(Unavailable):
+    """A queue or an exchange is not there, and may need declaring again."""
+
+
+class Message(Struct, frozen=True, gc=False):
+    exchange: str
+    routing_key: str
+    properties: bytes
+    body: bytes
+
+
+class Delivery(Struct, gc=False):
+    tag: int
+    redelivered: bool
+    route: bytes
+    """The exchange and the routing key, still encoded."""
+    properties: bytes
+    body: bytes
+
+
+class Receipt(Struct, gc=False):
+    """What the server has said so far about a batch of publishes."""
+
+    awaited: int
+    refused: bool = False
+
+
+class Channel:
+    """State is guarded by the connection's lock, and consumers are called with it held."""
+
+    def __init__(self, connection: Connection, number: int) -> None:
+        self.connection, self.number = connection, number
+        self.error: Exception | None = None
+        self._acknowledges = True
+        self.consumers: dict[str, Callable[[Delivery], None]] = {}
+        self._replies: defaultdict[tuple[int, str], deque[list[Any]]] = defaultdict(deque)
+        self._unacked: set[int] = set()
+        self._published = 0
+        self._unconfirmed: OrderedDict[int, Receipt] = OrderedDict()
+        self._returned: set[Message] = set()
+        self._method = self._properties = b""
+        self._fragments: list[bytes] = []
+        self._missing = 0
+
+    @property
+    def alive(self) -> bool:
+        return not self.error and self.connection.alive
+
+    def check(self) -> None:
+        if error := self.error or self.connection.error:
+            raise type(error)(*error.args)
+
+    def wait(self, done: Callable[[], object], timeout: float | None = None) -> bool:
+        """Wait until `done()`. Without a timeout of its own, silence ends the connection."""
+        self.connection.wait(lambda: done() or self.error, timeout)
+        if not done():
+            self.check()
+        return bool(done())
+
+    def send(self, *methods: Method) -> None:
+        self._write([frame.Method(self.number, method).marshal() for method in methods])
+
+    def expect(self, index: int, consumer: str = "") -> list[Any]:
+        """A list that will be given the next method with this index."""
+        reply: list[Any] = []
+        self._replies[index, consumer].append(reply)
+        return reply
+
+    def call(self, *methods: Any) -> list[Any]:
+        """Send all, then wait for all of their replies: one round trip."""
+        with self.connection.lock:
+            replies = [self.expect(m.INDEX + 1, getattr(m, "consumer_tag", "")) for m in methods]
+            self.send(*methods)
+        self.wait(lambda: all(reversed(replies)))
+        return [reply[0] for reply in replies]
+
+    def sync(self) -> None:
+        """Return once the server has read all that was sent, and so still has this channel."""
+        self.call(spec.Channel.Flow(True))
+
+    def consume(
+        self, queue: str, consumer: Callable[[Delivery], None], prefetch: int, no_ack: bool = False
+    ) -> str:
+        with self.connection.lock:
+            tag = str(next(_consumer_tags))
+            self.consumers[tag] = consumer
+            self._acknowledges = not no_ack
+            self.send(
+                spec.Basic.Qos(prefetch_count=prefetch),
+                spec.Basic.Consume(queue=queue, consumer_tag=tag, no_ack=no_ack, nowait=True),
+            )
+        return tag
+
+    def cancel(self, tag: str, wait: bool = False) -> None:
+        """The consumer is still called for what the server sent before it heard of this."""
+        (self.call if wait else self.send)(spec.Basic.Cancel(tag))
+
+    def ack(self, tags: Collection[int]) -> None:
+        self._settle(spec.Basic.Ack.INDEX, tags, 0)
+
+    def nack(self, tags: Collection[int], requeue: bool = True) -> None:
+        self._settle(spec.Basic.Nack.INDEX, tags, 2 * requeue)
+
+    def publish(self, messages: Sequence[Message], mandatory: bool = False) -> Receipt:
+        """Send on a channel in confirm mode, without waiting."""
+        number, step, pieces = self.number, self.connection.frame_max - 8, []
+        for message in messages:
+            properties, body = message.properties, message.body
+            pieces += [
+                _publish(number, message.exchange, message.routing_key, mandatory),
+                _HEADER.pack(2, number, 12 + len(properties), spec.Basic.INDEX, len(body)),
+                properties,
+                b"\xce",
+            ]
+            for start in range(0, len(body), step):
+                fragment = body[start : start + step]
+                pieces += [_BODY.pack(3, number, len(fragment)), fragment, b"\xce"]
+        receipt = Receipt(len(messages))
+        with self.connection.lock:
+            self._write(pieces)
+            for _ in messages:
+                self._published += 1
+                self._unconfirmed[self._published] = receipt
+        return receipt
+
+    def unrouted(self, messages: Sequence[Message]) -> list[Message]:
+        """Those of these confirmed, mandatory messages that reached no queue."""
+        with self.connection.lock:
+            returned = [m for m in messages if m in self._returned] if self._returned else []
+            self._returned.difference_update(returned)
+        return returned
+
+    def close(self) -> None:
+        """Requeue all that is unacknowledged."""
+        with suppress(Unavailable, ConfigError):  # it is closed then, too
+            self.send(spec.Channel.Close(200, "", 0, 0))
+            self.wait(lambda: self.error or self.connection.blocked)
+
+    def delete(self, queue: str) -> None:
+        """Remove a queue of our own on the way out, if that is quick. Otherwise it will expire."""
+        with suppress(Unavailable, ConfigError):
+            deleted = self.expect(spec.Queue.DeleteOk.INDEX)
+            self.send(spec.Queue.Delete(queue=queue))
+            self.wait(lambda: deleted, 1.0)
+
+    def receive(self, kind: int, payload: bytes) -> None:
+        """Take one frame: a method, or the header or a fragment of a message."""
+        if kind == 1:
+            self._method = payload
+            if not payload.startswith(_DELIVER):
+                self._on_method(_decode(payload))
+            return
+        if kind == 2:
+            self._missing, self._properties = int.from_bytes(payload[4:12]), payload[12:]
+        else:
+            self._fragments.append(payload)
+            self._missing -= len(payload)
+        if not self._missing:
+            body = b"".join(self._fragments)
+            self._fragments.clear()
+            self._on_message(self._method, self._properties, body)
+
+    def _write(self, pieces: list[bytes]) -> None:
+        with self.connection.lock:
+            self.check()
+            self.connection.write(b"".join(pieces))
+
+    def _settle(self, index: int, tags: Collection[int], flags: int) -> None:
+        """One frame covers all that came before the oldest delivery that stays."""
+        if not tags:
+            return
+        with self.connection.lock:
+            self._unacked.difference_update(tags)
+            oldest = min(self._unacked, default=2**64)
+            settled = [(tag, flags) for tag in tags if tag > oldest]
+            if len(settled) < len(tags):
+                settled.append((max(tag for tag in tags if tag < oldest), flags | 1))
+            self._write([_SETTLE.pack(1, self.number, 13, index, *s, 0xCE) for s in settled])
+
+    def _on_message(self, method: bytes, properties: bytes, body: bytes) -> None:
+        if not method.startswith(_DELIVER):
+            returned = _decode(method)
+            self._returned.add(Message(returned.exchange, returned.routing_key, properties, body))
+            return
+        at = 5 + method[4]
+        tag = int.from_bytes(method[at : at + 8])
+        if self._acknowledges:
+            self._unacked.add(tag)
+        if consumer := self.consumers.get(method[5:at].decode()):
+            consumer(Delivery(tag, bool(method[at + 8]), method[at + 9 :], properties, body))
+        elif self._acknowledges:
+            self.nack([tag])
+
+    def _on_method(self, method: Any) -> None:
+        consumer = getattr(method, "consumer_tag", "")
+        match method:
+            case spec.Basic.Ack() | spec.Basic.Nack():
+                self._on_confirm(method)
+            case spec.Basic.Cancel() | spec.Basic.CancelOk():
+                self.consumers.pop(consumer, None)
+            case spec.Channel.Close():
+                self.send(spec.Channel.CloseOk())  # type: ignore[no-untyped-call]
+                self.error = self._refusal(method)
+            case spec.Channel.CloseOk():
+                self.error = Unavailable(f"a channel to {self.connection.url} was closed")
+            case spec.Connection.Close():
+                self.send(spec.Connection.CloseOk())  # type: ignore[no-untyped-call]
+                self.connection.fail(self._refusal(method))
+            case spec.Connection.Blocked():
+                self.connection.block(str(method.reason))
+            case spec.Connection.Unblocked():
+                self.connection.block("")
+        if waiting := self._replies.get((method.INDEX, consumer)):
+            waiting.popleft().append(method)
+            if not waiting:
+                del self._replies[method.INDEX, consumer]
+
+    def _on_confirm(self, method: Any) -> None:
+        last, refused = method.delivery_tag, isinstance(method, spec.Basic.Nack)
+        covered = takewhile(last.__ge__, self._unconfirmed) if method.multiple else [last]
+        for number in list(covered):
+            receipt = self._unconfirmed.pop(number)
+            receipt.awaited -= 1
+            receipt.refused |= refused
+
+    def _refusal(self, close: Any) -> Exception:
+        code, text = close.reply_code, str(close.reply_text)
+        said = f"RabbitMQ at {self.connection.url} said: {text}"
+        if "inequivalent arg" in text:
+            advice = "give every process the same queue_type, or delete or avoid that queue"
+            return ConfigError(f"{said}; it exists with other arguments: {advice}")
+        if code in (403, 405, 406, 530) and not any(w in text for w in ("timed out", "limit")):
+            return ConfigError(said)
+        return Gone(said) if code == 404 else Unavailable(said)
+
+
+@lru_cache(4096)
+def _publish(channel: int, exchange: str, routing_key: str, mandatory: bool) -> bytes:
+    return frame.Method(channel, spec.Basic.Publish(0, exchange, routing_key, mandatory)).marshal()
+
+
+def _decode(payload: bytes) -> Any:
+    method: Any = spec.methods[int.from_bytes(payload[:4])]()
+    return method.decode(payload, 4)

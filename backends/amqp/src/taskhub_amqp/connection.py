@@ -1,0 +1,223 @@
+"""One AMQP connection: callers write to it directly, and a thread reads it and sends heartbeats.
+
+pika encodes the protocol. Its adapters are not used, since they allow a channel one call at a time
+and pass each through their loop, while a claim here asks about several queues in one round trip.
+"""
+
+from __future__ import annotations
+
+import select
+import socket
+import ssl
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any
+
+from pika import frame, spec
+from pika.amqp_object import Method
+
+from taskhub.backend import ConfigError, Unavailable
+from taskhub_amqp.channel import Channel
+from taskhub_amqp.url import Url
+
+PATIENCE = 10.0
+"""Seconds that the server has to answer."""
+
+_FRAME = struct.Struct(">BHI")
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_CAPABILITIES = ("authentication_failure_close", "connection.blocked", "consumer_cancel_notify")
+
+
+class Connection:
+    def __init__(self, url: Url, host: tuple[str, int], heartbeat: int, timeout: float) -> None:
+        self.url, self.frame_max = url, spec.FRAME_MAX_SIZE
+        self.lock = threading.RLock()
+        self.error: Exception | None = None
+        self.blocked, self.blocked_since = "", 0.0
+        """Why the server has stopped reading this connection, if it has."""
+        self.unsent = bytearray()
+        self._heartbeat, self._last_sent = heartbeat, time.monotonic()
+        self._channels = {0: Channel(self, 0)}
+        self._spare: list[Channel] = []
+        self._waiters: dict[threading.Lock, Callable[[], object]] = {}
+        deadline = time.monotonic() + timeout
+        self._socket = url.dial(host, timeout)
+        self._socket.setblocking(False)
+        self._alarm, self._bell = socket.socketpair()
+        self._bell.setblocking(False)
+        self._thread = threading.Thread(target=self._run, name="taskhub-amqp", daemon=True)
+        try:
+            self._greet(deadline)
+        except BaseException:
+            self.fail("was left while connecting")
+            raise
+
+    @classmethod
+    def open(cls, url: Url, heartbeat: int) -> Connection:
+        """Connect to the first host that will have us, and try that one first next time."""
+        hosts, failures = list(url.hosts), []
+        for at, host in enumerate(hosts):
+            try:
+                connection = cls(url, host, heartbeat, min(5.0, PATIENCE / len(hosts)))
+            except (ssl.SSLCertVerificationError, UnicodeError) as error:
+                raise ConfigError(f"cannot trust or name the host of {url}: {error}") from None
+            except OSError as error:
+                failures.append(str(error).removeprefix(f"RabbitMQ at {url} "))
+            else:
+                url.hosts = hosts[at:] + hosts[:at]
+                return connection
+        raise Unavailable(f"cannot reach RabbitMQ at {url}: {'; '.join(failures)}")
+
+    @property
+    def alive(self) -> bool:
+        # After a freeze, the server's goodbye may still be waiting to be read.
+        if time.monotonic() - self._last_sent > 2 * self._heartbeat:
+            self.fail("has had no heartbeat from this process, which was frozen")
+        return not self.error
+
+    def channel(self, confirms: bool = False) -> Channel:
+        with self.lock:
+            number = next(n for n in count(1) if n not in self._channels or self._channels[n].error)
+            channel = self._channels[number] = Channel(self, number)
+        channel.call(spec.Channel.Open(), *([spec.Confirm.Select()] if confirms else []))
+        return channel
+
+    @contextmanager
+    def borrow(self) -> Iterator[Channel]:
+        """A channel of one's own, for calls that the server may refuse by closing it."""
+        with self.lock:
+            spare = self._spare.pop() if self._spare else None
+        channel = spare or self.channel()
+        yield channel
+        self._spare.append(channel)
+
+    def write(self, data: bytes) -> None:
+        """Never blocks: what the socket cannot take now, the thread sends later."""
+        with self.lock:
+            behind = bool(self.unsent)
+            self.unsent += data
+            if not behind:
+                self._flush()
+                if self.unsent:
+                    self._ring()
+
+    def wait(self, done: Callable[[], object], timeout: float | None) -> None:
+        """Wait for `done()`, which is tested after each read, or for the connection to fail."""
+        waiter = threading.Lock()
+        waiter.acquire()
+        with self.lock:
+            if self.error or done():
+                return
+            self._waiters[waiter] = done
+        if not waiter.acquire(timeout=PATIENCE if timeout is None else max(timeout, 0)):
+            with self.lock:
+                if self._waiters.pop(waiter, None) and timeout is None:
+                    self.fail(self.complaint())
+
+    def block(self, reason: str) -> None:
+        self.blocked, self.blocked_since = reason, time.monotonic()
+
+    def complaint(self) -> Unavailable:
+        why = f"has blocked publishers: {self.blocked}" if self.blocked else "does not answer"
+        return Unavailable(f"RabbitMQ at {self.url} {why}")
+
+    def fail(self, why: Exception | str) -> None:
+        with self.lock:
+            if not self.error:
+                lost = Unavailable(f"RabbitMQ at {self.url} {why}")
+                self.error = lost if isinstance(why, str) else why
+                self._wake()
+                self._ring()
+
+    def close(self) -> None:
+        with suppress(Unavailable, ConfigError):
+            self._ask(spec.Connection.Close(200, "", 0, 0), spec.Connection.CloseOk.INDEX, 1.0)
+        self.fail("was disconnected")
+        self._thread.join()
+
+    def _greet(self, deadline: float) -> None:
+        zero = self._channels[0]
+        start = zero.expect(spec.Connection.Start.INDEX)
+        self._thread.start()
+        self.write(frame.ProtocolHeader().marshal())
+        if not zero.wait(lambda: start, deadline - time.monotonic()):
+            raise self.complaint()
+        about = {"product": "taskhub", "capabilities": dict.fromkeys(_CAPABILITIES, True)}
+        login = spec.Connection.StartOk(about, "PLAIN", f"\0{self.url.user}\0{self.url.password}")
+        tune = self._ask(login, spec.Connection.Tune.INDEX, deadline - time.monotonic())
+        self.frame_max = min(tune.frame_max or self.frame_max, self.frame_max)
+        zero.send(spec.Connection.TuneOk(tune.channel_max, self.frame_max, self._heartbeat))
+        enter = spec.Connection.Open(self.url.vhost)
+        self._ask(enter, spec.Connection.OpenOk.INDEX, deadline - time.monotonic())
+
+    def _ask(self, method: Method, index: int, timeout: float) -> Any:
+        zero = self._channels[0]
+        with self.lock:
+            reply = zero.expect(index)
+            zero.send(method)
+        if not zero.wait(lambda: reply, timeout):
+            raise self.complaint()
+        return reply[0]
+
+    def _run(self) -> None:
+        poll, received = select.poll(), bytearray()
+        poll.register(self._alarm, select.POLLIN)
+        beat = self._heartbeat / 4
+        with self._socket, self._alarm, self._bell:
+            try:
+                while self.alive:
+                    poll.register(self._socket, select.POLLIN | select.POLLOUT * bool(self.unsent))
+                    if self._alarm.fileno() in dict(poll.poll(1000 * beat)):
+                        self._alarm.recv(4096)
+                    with self.lock:
+                        if not self.unsent and time.monotonic() - self._last_sent >= beat:
+                            self.unsent += frame.Heartbeat().marshal()
+                        if self.alive:
+                            self._flush()
+                            self._read(received)
+                            self._wake()
+            except Exception as error:
+                self.fail(f"dropped the connection ({error})")
+
+    def _read(self, received: bytearray) -> None:
+        with suppress(*_WOULD_BLOCK):
+            # TLS gives one record a call, which is smaller than this, so none is left half read.
+            received += (data := self._socket.recv(2**17))
+            if not data:
+                self.fail("closed the connection")
+        at, size = 0, len(received)
+        while size - at > 7:
+            kind, number, length = _FRAME.unpack_from(received, at)
+            if kind > spec.FRAME_HEARTBEAT:
+                raise ValueError("it does not speak AMQP 0-9-1, or expects TLS")
+            if (end := at + 8 + length) > size:
+                break
+            if kind != spec.FRAME_HEARTBEAT:
+                self._channels[number].receive(kind, bytes(received[at + 7 : end - 1]))
+            at = end
+        del received[:at]
+
+    def _flush(self) -> None:
+        if not self.unsent:
+            return
+        self._last_sent = time.monotonic()
+        try:
+            while self.unsent:
+                del self.unsent[: self._socket.send(self.unsent[: 2**18])]
+        except _WOULD_BLOCK:
+            pass
+        except OSError as error:
+            self.fail(f"dropped the connection ({error})")
+
+    def _wake(self) -> None:
+        for waiter in [w for w, done in self._waiters.items() if self.error or done()]:
+            del self._waiters[waiter]
+            waiter.release()
+
+    def _ring(self) -> None:
+        with suppress(OSError):
+            self._bell.send(b"!")

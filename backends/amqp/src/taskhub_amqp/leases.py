@@ -1,0 +1,236 @@
+"""Leases, which are deliveries that have not been acknowledged.
+
+A holder that dies loses them with its connection, and one that freezes, with its heartbeat. One
+that merely runs out of time gives them up itself, from the thread here.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from msgspec import Struct
+
+from taskhub.backend import ConfigError, FormatError, Hold, State, Unavailable
+from taskhub_amqp.channel import Delivery
+from taskhub_amqp.connection import Connection
+from taskhub_amqp.gauges import Gauges
+from taskhub_amqp.messages import Job, decode
+from taskhub_amqp.posting import Post, post
+from taskhub_amqp.reports import Report, Reports
+from taskhub_amqp.shelter import Shelter
+from taskhub_amqp.topology import Part, Topology
+
+ERRORS = (Unavailable, ConfigError, FormatError)
+
+_KEEP = 0.1
+"""Seconds that a listener's message waits for a claim."""
+
+_REST = 0.02
+"""Seconds between rounds of upkeep, so that fast jobs pay for none."""
+
+Key = tuple[str, str, str]
+"""A queue, a token and a job's id."""
+
+
+class Lease(Struct, gc=False, eq=False):
+    key: Key
+    delivery: Delivery
+    reply: str
+    place: tuple[int, float] | None
+    """The priority and `due` that it was claimed with. None for a failed job."""
+    lapses: int
+    until: float
+    delivered: float
+    sheltered: bool = False
+
+
+class Leases:
+    """Those on one connection. They are guarded by its lock, and end when it does."""
+
+    def __init__(self, topology: Topology, reports: Reports, heartbeat: int) -> None:
+        self._topology, self._reports = topology, reports
+        self._connection = Connection.open(topology.server.url, heartbeat)
+        self.lock = self._connection.lock
+        self.channel = self._connection.channel()
+        self.gauges = Gauges(topology, self._connection, self._count)
+        self._shelter = Shelter(topology, self.channel)
+        self._move_after = min(2 * heartbeat, topology.server.url.consumer_timeout / 2)
+        self._held: dict[Key, list[Lease]] = {}  # a fault can put one id in a queue twice
+        self._kept: dict[Part, list[tuple[float, Delivery]]] = {}
+        self._next_expiry = math.inf
+        self._changed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="taskhub-amqp-leases", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        if self.channel.error:
+            self._connection.fail(self.channel.error)
+        return self._connection.alive
+
+    def read(self, delivery: Delivery, queue: str) -> Job:
+        return decode(delivery, queue, self._topology.server.url)
+
+    def keep(self, lane: Part, delivery: Delivery) -> None:
+        """Keep what a listener received, for the claim that usually follows."""
+        self._kept.setdefault(lane, []).append((time.monotonic() + _KEEP, delivery))
+        self._changed.set()
+
+    def kept(self, lane: Part, limit: int) -> list[Delivery]:
+        with self.lock:
+            waiting = self._kept.pop(lane, [])
+            if waiting[limit:]:
+                self._kept[lane] = waiting[limit:]
+        return [delivery for _, delivery in waiting[:limit]]
+
+    def requeue(self, jobs: Sequence[Job]) -> None:
+        """Put jobs back at the front as new messages, since a redelivery stands for a lapse."""
+        post(self._topology, [Post(j.record, j.reply, j.delivery, returning=True) for j in jobs])
+        self.channel.ack([job.delivery.tag for job in jobs])
+
+    def grant(self, jobs: Sequence[Job], token: str, seconds: float) -> list[Hold]:
+        now, holds, reports = time.monotonic(), [], []
+        with self.lock:
+            for job in jobs:
+                r = job.record
+                key = (r.queue, token, r.id)
+                place = None if r.state is State.FAILED else (r.priority, r.due)
+                lease = Lease(key, job.delivery, job.reply, place, r.lapses, now + seconds, now)
+                self._held.setdefault(key, []).append(lease)
+                holds.append(Hold(r, r.queue, token, job.details))
+                if job.reply:
+                    reports.append((job.reply, Report(r.id, State.RUNNING, None, token, r.lapses)))
+            self._touch(now + seconds)
+        self._reports.send(reports)
+        return holds
+
+    def extend(self, holds: Sequence[Hold], seconds: float) -> list[Lease | None]:
+        now = time.monotonic()
+        with self.lock:
+            leases = [self._find(hold, now) for hold in holds]
+            for lease in filter(None, leases):
+                lease.until = now + seconds
+            self._touch(now + seconds)
+        return leases
+
+    def remove(self, holds: Sequence[Hold]) -> list[Lease | None]:
+        """Take the live leases of these holds out of the thread's reach, to be settled."""
+        now, leases = time.monotonic(), []
+        with self.lock:
+            for hold in holds:
+                leases.append(lease := self._find(hold, now))
+                if lease:
+                    self._drop(lease)
+            self._touch()
+        return leases
+
+    def restore(self, leases: Iterable[Lease]) -> None:
+        with self.lock:
+            for lease in leases:
+                self._held.setdefault(lease.key, []).append(lease)
+                self._touch(lease.until)
+
+    def expire(self) -> None:
+        now = time.monotonic()
+        if now < self._next_expiry:
+            return
+        with self.lock:
+            over = [lease for lease in self._all() if lease.until <= now]
+            for lease in over:
+                self._drop(lease)
+            self._next_expiry = min((lease.until for lease in self._all()), default=math.inf)
+        # The reports go first, or they might follow those of the next holder.
+        self._reports.send(
+            (x.reply, Report(x.key[2], State.QUEUED if x.place else State.FAILED, lapses=x.lapses))
+            for x in over
+            if x.reply
+        )
+        self.channel.nack([lease.delivery.tag for lease in over if not lease.sheltered])
+        self._shelter.release([lease.delivery for lease in over if lease.sheltered])
+        if over:
+            self.channel.sync()
+
+    def close(self) -> None:
+        with suppress(*ERRORS):
+            self._give_back(math.inf)
+            if not any(lease.sheltered for lease in self._all()):
+                self._shelter.close()
+            self.channel.close()  # unlike a connection's, this reply comes after the requeueing
+        self._connection.close()
+        self._changed.set()
+        self._thread.join()
+
+    def _find(self, hold: Hold, now: float) -> Lease | None:
+        for lease in self._held.get((hold.queue, hold.token, hold.record.id), ()):
+            if lease.until > now:
+                return lease
+        return None
+
+    def _drop(self, lease: Lease) -> None:
+        twins = self._held[lease.key]
+        twins.remove(lease)
+        if not twins:
+            del self._held[lease.key]
+
+    def _all(self) -> list[Lease]:
+        with self.lock:
+            return [lease for twins in self._held.values() for lease in twins]
+
+    def _count(self) -> Counter[str]:
+        with self.lock:
+            kept = (queue for (queue, _), waiting in self._kept.items() for _ in waiting)
+            return Counter(lease.key[0] for lease in self._all()) + Counter(kept)
+
+    def _touch(self, expiry: float = math.inf) -> None:
+        self._next_expiry = min(self._next_expiry, expiry)
+        if not self._changed.is_set():
+            self._changed.set()
+
+    def _run(self) -> None:
+        while self.alive:
+            self._changed.clear()
+            with suppress(*ERRORS):
+                self.expire()
+            with suppress(*ERRORS):
+                self._give_back(time.monotonic())
+                self._move_old()
+                self.gauges.update()
+            time.sleep(_REST)
+            if not self._kept:
+                self._changed.wait(min(self._next_expiry - time.monotonic(), 0.25))
+
+    def _give_back(self, now: float) -> None:
+        with self.lock:
+            lanes = [lane for lane, waiting in self._kept.items() if waiting[0][0] <= now]
+            unwanted = [(lane[0], d) for lane in lanes for _, d in self._kept.pop(lane)]
+        for queue, delivery in unwanted:
+            try:
+                job = self.read(delivery, queue)
+                job.record.lapses += delivery.redelivered
+                self.requeue([job])
+            except ERRORS:
+                self.channel.nack([delivery.tag])
+
+    def _move_old(self) -> None:
+        """Swap each old delivery for a new one, before the server's `consumer_timeout` ends it."""
+        now = time.monotonic()
+        for lease in self._all():
+            if lease.delivered + self._move_after <= now:
+                record = self.read(lease.delivery, lease.key[0]).record
+                record.id, record.lapses = lease.key[2], lease.lapses + bool(lease.place)
+                record.state = State.QUEUED if lease.place else State.FAILED
+                copy = Post(record, lease.reply, lease.delivery, returning=True)
+                self._shelter.admit(copy, partial(self._swap, lease))
+                lease.delivered = now
+
+    def _swap(self, lease: Lease, fresh: Delivery) -> None:
+        spare = fresh
+        if lease in self._held.get(lease.key, ()):
+            spare, lease.delivery, lease.sheltered = lease.delivery, fresh, True
+        self.channel.ack([spare.tag])

@@ -1,0 +1,161 @@
+"""RabbitMQ, alone or as a cluster. Set TASKHUB_TEST_RABBITMQ to run another `rabbitmq-server`."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+from urllib.parse import quote
+
+from servers.process import HOST, Server, free_port
+from servers.programs import install
+
+_QUIET = "+sbwt none +sbwtdcpu none +sbwtdio none"
+"""Erlang's schedulers otherwise spin, which starves the tests on a small machine."""
+
+
+def _program() -> Path:
+    if chosen := os.environ.get("TASKHUB_TEST_RABBITMQ"):
+        return Path(chosen)
+    # The one on Debian's PATH is a wrapper that switches to the system's user and data.
+    return install("rabbitmq-server", apt=["rabbitmq-server"], folders=["/usr/lib/rabbitmq/bin"])
+
+
+class PortMapper(Server):
+    """Erlang's name server. Left to itself, a node would start one that outlives the tests."""
+
+    @property
+    def url(self) -> str:
+        return f"epmd://{HOST}:{self.port}"
+
+    def command(self) -> Sequence[str | Path]:
+        _program()
+        return [install("epmd"), "-address", HOST, "-port", str(self.port)]
+
+
+class RabbitMQ(Server):
+    """`config` is lines of rabbitmq.conf, such as `{"consumer_timeout": 2000}`."""
+
+    def __init__(
+        self,
+        *,
+        config: Mapping[str, object] | None = None,
+        password: str = "guest",
+        tls: bool = False,
+        mapper: PortMapper | None = None,
+    ) -> None:
+        super().__init__()
+        self.config, self.password, self.tls = dict(config or {}), password, tls
+        self.node = f"taskhub{self.port}@localhost"
+        self.ca = self.folder / "ca.pem"
+        self._mapper, self._owns_mapper = mapper or PortMapper(), mapper is None
+        self._peer_port = free_port()
+
+    @property
+    def url(self) -> str:
+        place = f"guest:{quote(self.password, safe='')}@{HOST}:{self.port}/"
+        return f"amqps://{place}?cacertfile={self.ca}" if self.tls else f"amqp://{place}"
+
+    def command(self) -> Sequence[str | Path]:
+        self._mapper.start()
+        config = {
+            "default_pass": self.password,
+            "distribution.listener.interface": HOST,
+            **(self._tls_config() if self.tls else {"listeners.tcp.1": f"{HOST}:{self.port}"}),
+            **self.config,
+        }
+        lines = (f"{name} = {value}\n" for name, value in config.items())
+        (self.folder / "rabbitmq.conf").write_text("".join(lines))
+        (self.folder / "plugins").write_text("[].\n")
+        (self.folder / "env.conf").touch()
+        return [_program()]
+
+    def environment(self) -> Mapping[str, str]:
+        cookie = f"-setcookie taskhub{self._mapper.folder.name}"
+        return {
+            "HOME": str(self.folder),
+            "ERL_EPMD_ADDRESS": HOST,
+            "ERL_EPMD_PORT": str(self._mapper.port),
+            "RABBITMQ_CONF_ENV_FILE": str(self.folder / "env.conf"),
+            "RABBITMQ_CONFIG_FILE": str(self.folder / "rabbitmq.conf"),
+            "RABBITMQ_CTL_ERL_ARGS": f"{cookie} -kernel inet_dist_use_interface {{127,0,0,1}}",
+            "RABBITMQ_DIST_PORT": str(self._peer_port),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.folder / "plugins"),
+            "RABBITMQ_LOG_BASE": str(self.folder),
+            "RABBITMQ_LOGS": "-",
+            "RABBITMQ_MNESIA_BASE": str(self.folder / "data"),
+            "RABBITMQ_NODENAME": self.node,
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"{cookie} {_QUIET}",
+        }
+
+    def control(self, *arguments: str) -> str:
+        """Run rabbitmqctl on this node."""
+        command = [_program().with_name("rabbitmqctl"), "--quiet", *arguments]
+        env = {**os.environ, **self.environment()}
+        return subprocess.run(command, env=env, check=True, capture_output=True, text=True).stdout
+
+    def close(self) -> None:
+        super().close()
+        if self._owns_mapper:
+            self._mapper.close()
+
+    def _tls_config(self) -> dict[str, object]:
+        if not self.ca.exists():
+            new = [install("openssl", apt=["openssl"]), "req", "-x509", "-nodes", "-days", "7"]
+            new += ["-newkey", "rsa:2048"]
+            for arguments in (
+                "-subj /CN=ca -keyout ca.key -out ca.pem -addext keyUsage=keyCertSign",
+                "-subj /CN=server -keyout server.key -out server.pem -CA ca.pem -CAkey ca.key"
+                f" -addext subjectAltName=IP:{HOST} -addext basicConstraints=CA:FALSE",
+            ):
+                command = [*new, *arguments.split()]
+                subprocess.run(command, cwd=self.folder, check=True, capture_output=True)
+        return {
+            "listeners.tcp": "none",
+            "listeners.ssl.1": f"{HOST}:{self.port}",
+            "ssl_options.cacertfile": self.ca,
+            "ssl_options.certfile": self.folder / "server.pem",
+            "ssl_options.keyfile": self.folder / "server.key",
+            "ssl_options.verify": "verify_none",
+            "ssl_options.fail_if_no_peer_cert": "false",
+        }
+
+
+class Cluster:
+    """Three nodes for quorum queues. `cluster.nodes[0].kill()` loses one; `.start()` returns it."""
+
+    def __init__(self, *, config: Mapping[str, object] | None = None) -> None:
+        self._mapper = PortMapper()
+        self.nodes = [RabbitMQ(config=config, mapper=self._mapper) for _ in range(3)]
+
+    @property
+    def url(self) -> str:
+        hosts = ",".join(f"{HOST}:{node.port}" for node in self.nodes)
+        return f"amqp://guest:guest@{hosts}/?queue_type=quorum"
+
+    def start(self) -> None:
+        self._mapper.start()
+        first, *others = self.nodes
+        first.start()
+        for node in others:
+            node.config["cluster_formation.peer_discovery_backend"] = "classic_config"
+            for number, peer in enumerate((first, node), 1):
+                node.config[f"cluster_formation.classic_config.nodes.{number}"] = peer.node
+            node.start()
+
+    def close(self) -> None:
+        for server in (*self.nodes, self._mapper):
+            server.close()
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
