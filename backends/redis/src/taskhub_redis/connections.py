@@ -19,21 +19,23 @@ BRIEF = 2.0
 _TRUSTED_IDLE = 1.0
 _PERMANENT = re.compile(
     r"^(NOAUTH|WRONGPASS|NOPERM|WRONGTYPE|DENIED) |DB index|unknown command|SELECT is not allowed"
-    r"|cluster support disabled|CERTIFICATE_REQUIRED|UNKNOWN_CA"
+    r"|cluster support disabled|CERTIFICATE_REQUIRED|UNKNOWN_CA|PEM lib|NO_CERTIFICATE_OR_CRL"
 )
 
 
 class Link:
     """One of redis-py's connections, without its client, which would double the cost of a call."""
 
-    def __init__(self, url: Url, address: Address, sentinel: bool = False) -> None:
+    def __init__(self, url: Url, address: Address, guide: bool = False) -> None:
+        """A `guide` is only asked where the primaries are."""
         options, (host, port) = url.options, address
+        sentinel, brief = guide and url.kind == "sentinel", min(BRIEF, options.socket_timeout)
         settings: dict[str, Any] = {
             "db": 0 if sentinel else options.db,
             "username": options.sentinel_username if sentinel else options.username,
             "password": options.sentinel_password if sentinel else options.password,
-            "socket_timeout": options.socket_timeout,
-            "socket_connect_timeout": min(BRIEF, options.socket_timeout),
+            "socket_timeout": brief if guide else options.socket_timeout,
+            "socket_connect_timeout": brief,
             "protocol": 2,
             "driver_info": None,
         }
@@ -60,13 +62,6 @@ class Link:
         self.send(*command)
         return self.read()
 
-    def ask(self, *command: Any) -> Any:
-        """Like `call`, but soon giving up."""
-        self.send(*command)
-        if not self.readable(BRIEF):
-            raise redis.TimeoutError("no answer")
-        return self.read()
-
     def readable(self, timeout: float) -> bool:
         return bool(self._connection.can_read(timeout))
 
@@ -75,8 +70,10 @@ class Link:
         try:
             if self.readable(0):
                 return False
-            # A firewall drops an idle connection without telling either end.
-            return time.monotonic() - self._used < _TRUSTED_IDLE or bool(self.ask("PING"))
+            if time.monotonic() - self._used < _TRUSTED_IDLE:
+                return True
+            self.send("PING")  # a firewall drops an idle connection without telling either end
+            return self.readable(BRIEF) and bool(self.read())
         except redis.RedisError:
             return False
 

@@ -14,11 +14,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from taskhub.backend import Hold, Record, Unavailable, group_by, new_id
+from taskhub.backend import Counts, Hold, Record, Unavailable, group_by, new_id
 from taskhub_redis.layout import MOVING, decode, encode, observe, requests
 from taskhub_redis.queues import Queues
 
 _MOST_HOPS = 100
+_MOST_COUNTS = 3
 
 
 class Move(NamedTuple):
@@ -85,6 +86,20 @@ def find(
             found[id] = record
     for target, part in onward.items():
         found |= find(queues, target, part, hops + 1)
+    return found
+
+
+def count(queues: Queues) -> dict[str, Counts]:
+    """Count each queue, and again if a job may have slipped into one that was already counted."""
+    found: dict[str, Counts] = {}
+    before: dict[str, bytes] = {}
+    for _ in range(_MOST_COUNTS):
+        rows = {name: queues.run("counts", name) for name in queues.names()}
+        found |= {name: Counts(*counts) for name, (counts, _) in rows.items() if any(counts)}
+        departures = {name: number for name, (_, number) in rows.items() if number}
+        if departures == before:
+            break
+        before = departures
     return found
 
 

@@ -18,7 +18,7 @@ from taskhub_redis.connections import Link, translate, vet
 from taskhub_redis.topology import Topology
 from taskhub_redis.url import Address, Url
 
-_PATIENCE = 8.0
+_PATIENCE = 6.0
 # With these a server turns a script away unrun, and will soon take it or have a successor. While a
 # slot migrates (ASK), a script cannot run on either node, since its keys are split between them.
 _NOT_NOW = {"READONLY", "LOADING", "MASTERDOWN", "MOVED", "ASK", "TRYAGAIN", "CLUSTERDOWN"}

@@ -98,8 +98,7 @@ class Redis(Store):
         return Subscription(self._server, self._format, channels)
 
     def counts(self) -> dict[str, Counts]:
-        found = {name: Counts(*self._queues.run("counts", name)) for name in self._queues.names()}
-        return {queue: counts for queue, counts in found.items() if counts.total}
+        return moves.count(self._queues)
 
     def browse(self, queue: str, state: State, offset: int, limit: int) -> list[Record]:
         rows = self._queues.run("browse", queue, state.value, offset, limit)

@@ -38,14 +38,13 @@ class Topology:
         self._ranges = []
 
     def _discover(self) -> list[tuple[range, Address]]:
-        sentinel = self._url.kind == "sentinel"
-        ask = self._ask_sentinel if sentinel else self._ask_node
-        deadline = time.monotonic() + 3 * BRIEF
+        ask = self._ask_sentinel if self._url.kind == "sentinel" else self._ask_node
+        deadline = time.monotonic() + 2.5 * BRIEF
         failure: Exception | None = None
         # In a new order each time, or one guide that is cut off from the rest misleads for ever.
         for guide in random.sample(self._guides, len(self._guides)):
             try:
-                with closing(Link(self._url, guide, sentinel)) as link:
+                with closing(Link(self._url, guide, guide=True)) as link:
                     self._ranges = ranges = ask(link, guide)
                 self.fails_over = True
                 return ranges
@@ -58,13 +57,13 @@ class Topology:
         raise failure
 
     def _ask_sentinel(self, link: Link, guide: Address) -> list[tuple[range, Address]]:
-        primary = link.ask("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._url.service)
+        primary = link.call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._url.service)
         if not primary:
             raise ConfigError(f"the Sentinels of {self._url} watch no {self._url.service!r}")
         return [(range(2**14), _address(primary, guide))]
 
     def _ask_node(self, link: Link, guide: Address) -> list[tuple[range, Address]]:
-        shards = link.ask("CLUSTER", "SLOTS")
+        shards = link.call("CLUSTER", "SLOTS")
         nodes = {_address(node, guide) for shard in shards for node in shard[2:]}
         self._guides = list(nodes.union(self._url.addresses))
         return [(range(shard[0], shard[1] + 1), _address(shard[2], guide)) for shard in shards]

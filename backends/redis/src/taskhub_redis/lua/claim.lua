@@ -51,7 +51,7 @@ end
 if budget < 0 then
   next_due = now
 elseif #ids < limit then
-  next_due = math.min(next_due, first_score(LEASES, '-inf') or BAND)
+  next_due = math.min(next_due, first_score(LEASES, '0') or BAND)
 end
 lease(ids, token, now + duration)
 return {ids, bulk('HMGET', JOBS, ids), #ids < limit and next_due < BAND and next_due, false}

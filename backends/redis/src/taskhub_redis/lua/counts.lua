@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- Count the queued, scheduled, running and failed jobs.
+-- Count the queued, scheduled, running and failed jobs, and the departures.
 --include clock
 --include queue
 --include states
@@ -9,5 +9,6 @@ if waiting > 0 then
   for _, range in ipairs(ranges('queued')) do queued = queued + size(range) end
 end
 local running = size(ranges('running')[1])
-local lapsed = call('ZCARD', LEASES) - running
-return {queued + lapsed, waiting - queued, running, call('ZCARD', FAILED)}
+local lapsed = call('ZCOUNT', LEASES, '0', NOW)
+local counts = {queued + lapsed, waiting - queued, running, call('ZCARD', FAILED)}
+return {counts, call('HGET', NOTES, DEPARTURES)}

@@ -58,7 +58,7 @@ end
 -- which only a client can help.
 local function reclaim()
   local stranded = {}
-  for _, id in ipairs(call('ZRANGE', LEASES, '-inf', NOW, 'BYSCORE')) do
+  for _, id in ipairs(call('ZRANGE', LEASES, '0', NOW, 'BYSCORE')) do
     local entry = call('HGET', JOBS, id)
     if entry and is_move(parse(call('HGET', HOLDERS, id))) then
       stranded[#stranded + 1] = id

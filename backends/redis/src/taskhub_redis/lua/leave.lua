@@ -13,4 +13,5 @@ end
 release(ids)
 bulk('HDEL', JOBS, ids)
 note(ids, moves, BRIEFLY)
+call('HINCRBY', NOTES, DEPARTURES, '1')
 return now

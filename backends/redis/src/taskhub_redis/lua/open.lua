@@ -2,4 +2,9 @@
 -- Note that the queue is in the directory.
 --include queue
 
-redis.call('HSET', NOTES, OPEN, '')
+-- Redis keeps a small hash or sorted set as a flat list, in which a batch takes quadratic time.
+-- One long member that never leaves rules that out, without a change to the server's settings.
+local BALLAST = ('\0'):rep(65)
+redis.call('HSET', HOLDERS, BALLAST, '')
+redis.call('ZADD', LEASES, '-1', BALLAST)
+redis.call('HSET', NOTES, OPEN, BALLAST)

@@ -8,8 +8,9 @@ local BAND = 2 ^ 49
 -- An entry in JOBS is this header (state, waiting score, lapses) and then the record.
 local HEADER, HEADER_SIZE = '>BdI4', 13
 
--- The note that says that the queue is in the namespace's directory. No id or move has this name.
-local OPEN = '\0open'
+-- Two notes that never expire: that the queue is in the namespace's directory, and how often jobs
+-- have left it. No id or move has such a name.
+local OPEN, DEPARTURES = '\0open', '\0departures'
 
 -- Run a variadic command, unless there is nothing to run it on.
 local function bulk(command, key, args)
