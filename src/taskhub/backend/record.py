@@ -51,7 +51,7 @@ class Failure(Struct, frozen=True, omit_defaults=True, tag="failure"):
     task: str = ""
 
     def __str__(self) -> str:
-        return f"{self.error}: {self.message}" if self.message else self.error
+        return ": ".join(filter(None, (self.error, self.message)))
 
 
 class Value(Struct, frozen=True, omit_defaults=True, gc=False, tag="value"):
@@ -153,6 +153,8 @@ class Record(Struct, omit_defaults=True, gc=False):
     depth: int = 0
     join: Join | None = None
     member: Member | None = None
+    stashed: bool = False
+    """Whether a group's results, too large for the record, are in the table under its id."""
 
 
 def new_id() -> str:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import os
 import re
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from taskhub.backend import Record
 from taskhub.engine.connection import Connection
 from taskhub.engine.events import Draft, Event
-from taskhub.engine.tasks import Definition, Messages
+from taskhub.engine.tasks import Definition, Messages, Recipe
 from taskhub.errors import ConfigError, Invalid
 from taskhub.rules import options as rules
 from taskhub.rules.policy import Policy
+from taskhub.rules.units import label
 
 if TYPE_CHECKING:
     from taskhub.engine.schedules import Entry
@@ -38,6 +41,7 @@ class App:
         self.event_hooks: list[Callable[[Event], object]] = []
         self.start_hooks: list[Callable[..., object]] = []
         self.opened: Connection | None = None
+        self.told_of_store: bool | None = None
         self._lock = threading.Lock()
         _apps.add(self)
 
@@ -63,6 +67,11 @@ class App:
                 fresh.close()
         return self.opened
 
+    @property
+    def has_store(self) -> bool:
+        """A runner is told, so that it need not connect to find out."""
+        return self.connection.has_store if self.told_of_store is None else self.told_of_store
+
     def close(self) -> None:
         connection, self.opened = self.opened, None
         if connection:
@@ -74,6 +83,21 @@ class App:
         if self.max_timeout is not None and (timeout is None or timeout > self.max_timeout):
             raise Invalid(f"timeout={timeout} is above the hub's max_timeout={self.max_timeout:g}")
         return checked
+
+    def add_middleware(self, function: Callable[[Any], Any]) -> None:
+        """A generator function, or anything that returns a context manager."""
+        if inspect.isgeneratorfunction(function):
+            function = contextmanager(function)
+        elif inspect.isasyncgenfunction(function):
+            function = asynccontextmanager(function)
+        elif inspect.iscoroutinefunction(function) or not callable(function):
+            raise Invalid(f"the middleware {function!r} must yield once, to let the job run")
+        self.middleware.append(function)
+
+    def recipe_named(self, name: str, options: Mapping[str, Any] | None = None) -> Recipe:
+        """For a call by name, whether or not this program has the task's code."""
+        task = self.tasks.get(name) or Definition(label("the task's name", name, 256), None, {})
+        return Recipe(task, self.defaults, self.check(options or {}))
 
     def messages_of(self, queue: str) -> Messages:
         return self.messages.get(queue) or self.messages.setdefault(queue, Messages(queue))

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
-
-from taskhub.errors import Unavailable
 
 _VALID = 30.0
 
@@ -27,6 +24,10 @@ class Clock:
         """The time by the last reading, for callers that must never block."""
         return time.monotonic() + self._offset
 
+    def until(self, due: float | None, most: float) -> float:
+        """Seconds to sleep for something that is due then, if anything is."""
+        return most if due is None else min(max(due - self.estimate(), 0) + 0.001, most)
+
     def stale(self) -> bool:
         # The two local clocks part when the machine sleeps or its time is set.
         elapsed = time.monotonic() - self._synced
@@ -40,7 +41,3 @@ class Clock:
             offsets.append(self._read() - before)
         self._offset = min(offsets)
         self._synced, self._synced_wall = time.monotonic(), time.time()
-
-    def refresh(self) -> None:
-        with suppress(Unavailable):
-            self.now()

@@ -94,7 +94,9 @@ class Connection:
         self, queue: str, ids: Sequence[str], states: Collection[State], seconds: float
     ) -> list[Hold]:
         store, token = self._store(), self.token()
-        return [h for part in batches(ids) for h in store.seize(queue, part, states, token, seconds)]
+        return [
+            h for part in batches(ids) for h in store.seize(queue, part, states, token, seconds)
+        ]
 
     def lookup(self, ids: Sequence[str], hint: str | None = None) -> list[Record | None]:
         if not self.has_reports:

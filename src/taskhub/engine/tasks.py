@@ -124,8 +124,8 @@ class Recipe:
         self.queue: str = options.get("queue", "default")
         self.priority: int = options.get("priority", 0)
         self.recursive: bool = options.get("recursive", False)
-        self.limited = bool(options.get("concurrency") or options.get("rate"))
-        if options.get("key") and definition.function and not self.limited:
+        limits = {name: options[name] for name in ("concurrency", "rate") if options.get(name)}
+        if options.get("key") and definition.function and not limits:
             raise Invalid("key needs concurrency or rate, the limit that it divides")
         self._key: str | None = options.get("key")
         self._unique: str | bool = options.get("unique", False)
@@ -138,6 +138,19 @@ class Recipe:
             if name in overrides or name not in RUNNING
             if name not in _PLACING and name != "lease"
         } or None
+        if limits:
+            self._carried = (self._carried or {}) | {"limited": True}
+
+    def typed(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        """Read plain arguments as the worker will. Those that do not fit are left for `step`."""
+        signature, codec = self.definition.signature, self._codec
+        try:
+            body = Definition("", None, {}).encode(args, kwargs, codec, False)
+            return signature.decode(body, codec, False)
+        except ValueError:
+            return args, kwargs
 
     def step(self, args: Sequence[Any], kwargs: Mapping[str, Any], piped: bool = False) -> Step:
         task, options = self.definition, self._carried

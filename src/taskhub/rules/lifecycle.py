@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from taskhub.backend import ENDED, MAX_MESSAGE, NEVER, Record, State
+from taskhub.backend import MAX_MESSAGE, MAX_RECORD, NEVER, Record, State
 from taskhub.backend.record import Failure, Step, Value
 from taskhub.rules import steps
 from taskhub.rules.policy import DAY, Policy
@@ -45,8 +45,12 @@ def succeed(
         record.steps = more + (record.steps or [])
     if record.steps and (remaining := steps.following(record)):
         record.attempts = record.strikes = record.crashes = 0
-        record.expires = record.unknown_since = 0.0
+        record.expires = record.unknown_since = record.ended = 0.0
         record.options = record.progress = record.join = None
+        if result and len(result.data) + steps.weight(remaining) > MAX_RECORD - 2**20:
+            message = "the result and the steps that follow are together too large for a record"
+            fail(record, Failure("TooLarge", message), now)
+            return []
         return steps.begin(record, remaining, result, now)
 
     record.result = result
@@ -121,7 +125,7 @@ def park(record: Record) -> None:
 
 
 def unpark(record: Record) -> None:
-    record.state, record.due, record.parked = State.QUEUED, record.parked, 0.0
+    record.state, record.due, record.parked = State.QUEUED, record.parked or record.due, 0.0
 
 
 def cancel(record: Record, failure: Failure, now: float) -> None:
@@ -144,10 +148,6 @@ def revive(record: Record, now: float) -> None:
 
 def write_log(record: Record, text: str) -> None:
     record.log = (record.log + text)[-MAX_LOG:]
-
-
-def has_ended(record: Record) -> bool:
-    return record.state in ENDED
 
 
 def _end(record: Record, state: State, keep: float, now: float) -> None:

@@ -62,12 +62,19 @@ class Gate(Struct, omit_defaults=True):
         return set(admitted)
 
     def renew(self, id: str, token: str, until: float) -> None:
-        if self.limit.concurrency:
+        if id in self.slots and self.slots[id][0] == token:
             self.slots[id] = (token, until)
 
     def leave(self, id: str, token: str) -> None:
         if id in self.slots and self.slots[id][0] == token:
             del self.slots[id]
+
+    def refund(self, admitted: float) -> None:
+        """A job that was let in then has been handed back without starting."""
+        for index, (until, count) in enumerate(self.starts):
+            if self.limit.rate and count and until >= admitted + self.limit.rate[1]:
+                self.starts[index] = until, count - 1
+                return
 
     def call(self, ids: list[str], now: float) -> None:
         self.called.update(dict.fromkeys(ids, now + _CALL_PATIENCE))

@@ -71,6 +71,19 @@ def handlers(record: Record, failure: Failure, now: float) -> list[Record]:
     return started
 
 
+def weight(steps: list[Step], stored: bool = False) -> int:
+    """About the bytes of a record with these steps. A first step's members have their own."""
+    total = 0
+    for step in steps:
+        total += len(step.body) + len(step.task) + len(step.queue) + 50
+        total += len(str(step.options)) if step.options else 0
+        if step.handler:
+            total += weight(step.handler, stored=True)
+        if step.members and (stored or step is not steps[0]):
+            total += sum(weight(member, stored=True) for member in step.members)
+    return total
+
+
 def member_id(join: Join, index: int) -> str:
     return f"{join.id}.{index:05x}"
 

@@ -1,0 +1,1 @@
+"""What users hold: the hub, tasks, calls, jobs, queues and leases."""

@@ -1,0 +1,221 @@
+"""The hub: where tasks are defined, and the way to everything else."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, overload
+
+from taskhub.backend import redact
+from taskhub.client.enqueue import enqueue
+from taskhub.client.flows import Call, Flow, Group, as_flow
+from taskhub.client.job import Job, gather
+from taskhub.client.operations import Operations
+from taskhub.client.queue import Queue, QueueOptions
+from taskhub.client.scheduler import Schedules
+from taskhub.client.task import AsyncTask, Decorator, Task, module_name
+from taskhub.client.twins import twin
+from taskhub.engine.app import App
+from taskhub.engine.current import RunningJob
+from taskhub.engine.events import Draft, Event
+from taskhub.engine.inline import run_pending
+from taskhub.engine.schedules import Entry
+from taskhub.engine.tasks import Definition, Recipe
+from taskhub.errors import ConfigError, Invalid
+from taskhub.protocols import Worker
+from taskhub.rules.options import NAMES, Options, flag, suggestion
+from taskhub.rules.ticks import Timing
+from taskhub.rules.units import Duration, label, seconds
+
+if TYPE_CHECKING:
+    from taskhub.worker.pool import PoolOptions
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Middleware = TypeVar("Middleware", bound=Callable[[RunningJob], Any])
+EnqueueHook = TypeVar("EnqueueHook", bound=Callable[[Draft], object])
+EventHook = TypeVar("EventHook", bound=Callable[[Event], object])
+StartHook = TypeVar("StartHook", bound=Callable[..., object])
+
+_SCHEDULING = ("every", "cron", "tz", "catch_up", "overlap")
+
+
+class TaskOptions(Options, total=False):
+    name: str
+    every: Duration
+    cron: str
+    tz: str
+    catch_up: bool
+    overlap: bool
+
+
+class Hub(Operations):
+    """Safe across threads and `fork`. It connects on first use."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        store: str | None = None,
+        namespace: str | None = None,
+        max_timeout: Duration | None = None,
+        **defaults: Unpack[QueueOptions],
+    ) -> None:
+        for name in defaults.keys() - {*NAMES, "lease"}:
+            known = {*NAMES, "lease", "url", "store", "namespace", "max_timeout"}
+            raise Invalid(f"unknown option {name!r}{suggestion(name, known)}")
+        self._app = App(
+            module_name(sys._getframe(1).f_globals.get("__name__", "")),
+            dict(defaults),
+            None if max_timeout is None else seconds("max_timeout", max_timeout, least=0.001),
+        )
+        self._app.bind(
+            url or os.environ.get("TASKHUB_URL") or "sqlite:///taskhub.db",
+            store or os.environ.get("TASKHUB_STORE") or None,
+            os.environ.get("TASKHUB_NAMESPACE") or "taskhub" if namespace is None else namespace,
+        )
+        self.scheduler = Schedules(self._app)
+
+    @overload
+    def task(self, function: Callable[P, Coroutine[Any, Any, T]], /) -> AsyncTask[P, T]: ...  # type: ignore[overload-overlap]
+    @overload
+    def task(self, function: Callable[P, T], /) -> Task[P, T]: ...
+    @overload
+    def task(self, /, **options: Unpack[TaskOptions]) -> Decorator: ...
+    def task(self, function: Any = None, /, **options: Any) -> Any:
+        """Register a function as a task: `@hub.task` or `@hub.task(queue="reports")`."""
+        for name in options.keys() - TaskOptions.__annotations__.keys():
+            raise Invalid(f"unknown option {name!r}{suggestion(name, TaskOptions.__annotations__)}")
+        if function is None:
+            return lambda function: self._register(function, dict(options))
+        return self._register(function, options)
+
+    def include(self, module: str | ModuleType, **options: Unpack[Options]) -> None:
+        """Register a module's own public functions, or those in its `__all__`, as tasks."""
+        try:
+            loaded = importlib.import_module(module) if isinstance(module, str) else module
+        except ImportError as error:
+            raise ConfigError(f"cannot include {module!r}: {error}") from error
+        listed = getattr(loaded, "__all__", None)
+        for name, function in list(vars(loaded).items()):
+            own = inspect.isfunction(function) and function.__module__ == loaded.__name__
+            if own and (not name.startswith("_") if listed is None else name in listed):
+                self._register(function, {**options, "name": _name(loaded.__name__, name)})
+
+    def call(
+        self,
+        name: str,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Call[Any]:
+        """Describe a call by the task's name, with arguments as plain data."""
+        if isinstance(args, str | bytes) or not isinstance(args, Sequence):
+            raise Invalid(f"args must be a list, not {args!r:.100}")
+        recipe = self._app.recipe_named(name, options)
+        return Call(self._app, recipe, *recipe.typed(args, dict(kwargs or {})))
+
+    def group(self, members: Iterable[Flow[T]] = (), *, allow_failures: bool = False) -> Group[T]:
+        """With `allow_failures`, a member that fails has its `Failure` as its result."""
+        return Group(self._app, members, flag("allow_failures", allow_failures))
+
+    def enqueue_many(self, calls: Iterable[Flow[T]]) -> list[Job[T]]:
+        """Enqueue in batches. If any call is refused, none is stored."""
+        return enqueue(self._app, (as_flow(self._app, call)._guarded() for call in calls))
+
+    def results(self, jobs: Iterable[Job[T]], timeout: Duration | None = None) -> list[T]:
+        """Like `result()` on each job in turn, with one timeout for all, and far faster."""
+        return gather(self._app, list(jobs), timeout)
+
+    def queue(self, name: str, **options: Unpack[QueueOptions]) -> Queue:
+        """A queue by name. The options are those of its plain messages."""
+        return Queue(self._app, name, options)
+
+    def middleware(self, function: Middleware) -> Middleware:
+        """Wrap each run in a generator, sync or async, which yields once to let the job run."""
+        self._app.add_middleware(function)
+        return function
+
+    def on_enqueue(self, hook: EnqueueHook) -> EnqueueHook:
+        """Call `hook` with each job's `Draft`, in the enqueuing process, before any is stored."""
+        self._app.enqueue_hooks.append(_sync(hook))
+        return hook
+
+    def on_event(self, hook: EventHook) -> EventHook:
+        """Call `hook` with each outcome's `Event` once it is stored: in a worker's coordinator."""
+        self._app.event_hooks.append(_sync(hook))
+        return hook
+
+    def on_process_start(self, hook: StartHook) -> StartHook:
+        """Call `hook` in each runner before its first job, with its index if it takes one."""
+        self._app.start_hooks.append(hook)
+        return hook
+
+    def worker(self, **options: Unpack[PoolOptions]) -> Worker:
+        """A worker whose runners are forked from this process, with all that it has defined."""
+        from taskhub.worker.coordinator import Coordinator
+        from taskhub.worker.pool import Pool
+
+        return Coordinator(self._app, Pool.of(self._app, options))
+
+    def run_pending(self, queues: Sequence[str] | None = None) -> int:
+        """For tests: run all that is ready on this thread, untimed, and count the attempts."""
+        return run_pending(self._app, [queues] if isinstance(queues, str) else queues)[0]
+
+    def close(self) -> None:
+        """Drop the connections. The next use makes new ones."""
+        self._app.close()
+
+    aenqueue_many, aresults = twin(enqueue_many), twin(results)
+    arun_pending, aclose = twin(run_pending), twin(close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Hub {redact(self._app.url)}>"
+
+    def _register(self, function: Any, options: dict[str, Any]) -> Task[..., Any]:
+        app = self._app
+        if not callable(function) or not hasattr(function, "__name__"):
+            raise Invalid(f"a task must be a function, not {function!r:.100}; options need names")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise Invalid(f"{function.__name__} is a generator, so calling it would run nothing")
+        default_name = _name(function.__module__, function.__name__)
+        name = label("name", options.pop("name", default_name), 256)
+        known = app.tasks.get(name)
+        if known and _origin(known.function) != _origin(function):
+            raise Invalid(f"two tasks are called {name!r}: give one of them another name")
+        timing = {key: options.pop(key) for key in _SCHEDULING if key in options}
+        definition = Definition(name, function, app.check(options))
+        recipe = Recipe(definition, app.defaults, {})
+        if timing:
+            overlap = flag("overlap", timing.pop("overlap", True))
+            app.schedules[name] = Entry(name, [recipe.step((), {})], Timing.of(**timing), overlap)
+        app.tasks[name] = definition
+        return (AsyncTask if definition.is_async else Task)(app, recipe, function)
+
+
+def _name(module: str, function: str) -> str:
+    return f"{module_name(module)}.{function}"
+
+
+def _origin(function: Any) -> object:
+    """The same for a function whose module is loaded twice, and for no other."""
+    inner = inspect.unwrap(function)
+    if "<" in inner.__qualname__ or not inspect.isfunction(inner):  # a closure, lambda or method
+        return inner
+    return module_name(inner.__module__), inner.__qualname__, inner.__code__.co_firstlineno
+
+
+def _sync(hook: T) -> T:
+    if inspect.iscoroutinefunction(hook):
+        raise Invalid(f"the hook {hook.__name__} must be a plain function, not `async def`")
+    return hook

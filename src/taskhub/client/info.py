@@ -1,0 +1,98 @@
+"""A job's record, as users read it."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from taskhub.backend import Record, State
+from taskhub.backend.record import Failure
+from taskhub.engine.connection import holder_of
+from taskhub.rules import steps
+from taskhub.rules.units import moment
+from taskhub.values.codecs import codec_named
+from taskhub.values.signature import split
+
+
+class Progress(NamedTuple):
+    fraction: float
+    message: str
+
+
+class JobInfo(Struct, frozen=True, kw_only=True):
+    id: str
+    task: str
+    """Of its current step. Empty for a plain message, and while it waits for a group."""
+    queue: str
+    """Empty while it waits for a group."""
+    state: State
+    priority: int
+    attempts: int
+    """Of its current step, counting one that is running."""
+    crashes: int
+    failure: Failure | None
+    """The last one, even if a later attempt succeeded."""
+    progress: Progress | None
+    worker: str | None
+    enqueued_at: datetime | None
+    due_at: datetime | None
+    """When a scheduled job may start. None for one that waits for a limit."""
+    started_at: datetime | None
+    ended_at: datetime | None
+    headers: dict[str, str]
+    body: bytes
+    codec: str
+    group: str | None
+    """The id of the job whose group it is a member of."""
+    steps: list[str]
+    """What is still to follow, such as "then shop.save" and "catch shop.alert"."""
+    members: int | None
+    """The size of the group that it waits for, or that failed it."""
+
+    @property
+    def last_error(self) -> str | None:
+        return None if self.failure is None else str(self.failure)
+
+    @property
+    def traceback(self) -> str | None:
+        return None if self.failure is None else self.failure.traceback
+
+    def arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        """The body as plain data, or as it is stored if it cannot be decoded."""
+        try:
+            body = codec_named(self.codec).decode(self.body)
+            return split(body) if self.task else ([body], {})
+        except Exception:
+            return [self.body] if self.body else [], {}
+
+    @classmethod
+    def of(cls, record: Record, state: State) -> JobInfo:
+        running = record.state is State.RUNNING and not record.join
+        worker, started = holder_of(record.holder) if running else (record.worker, record.started)
+        return cls(
+            id=record.id,
+            task=record.task,
+            queue="" if record.queue == steps.CHORES else record.queue,
+            state=state,
+            priority=record.priority,
+            attempts=record.attempts + running,
+            crashes=record.crashes,
+            failure=record.error,
+            progress=record.progress and Progress(*record.progress),
+            worker=worker or None,
+            enqueued_at=moment(record.enqueued),
+            due_at=moment(record.due) if state is State.SCHEDULED and not record.parked else None,
+            started_at=moment(started),
+            ended_at=moment(record.ended),
+            headers=record.headers or {},
+            body=record.body,
+            codec=record.codec,
+            group=record.member.job_id if record.member else None,
+            steps=[
+                f"{'catch' if step.handler else 'then'} {(step.handler or [step])[0].task or 'group'}"
+                for step in record.steps or ()
+            ],
+            members=record.join.size if record.join else None,
+        )

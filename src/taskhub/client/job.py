@@ -1,0 +1,182 @@
+"""The handle of an enqueued job."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+from taskhub.backend import ENDED, Record, State
+from taskhub.backend.record import Failure
+from taskhub.client.info import JobInfo
+from taskhub.client.twins import twin
+from taskhub.engine import joins, repair, results, settlement
+from taskhub.engine.app import App
+from taskhub.errors import Invalid, JobCancelled, JobFailed, JobNotFound, WaitTimeout
+from taskhub.rules import lifecycle, steps
+from taskhub.rules.units import Duration, seconds
+
+R = TypeVar("R", covariant=True)
+
+
+class Job(Generic[R]):
+    __slots__ = ("_app", "_queue", "duplicate", "id")
+
+    def __init__(self, app: App, id: str, queue: str | None, duplicate: bool = False) -> None:
+        self._app, self._queue = app, queue
+        self.id = id
+        self.duplicate = duplicate
+        """Whether this unique job already existed, so that nothing new was enqueued."""
+
+    def result(self, timeout: Duration | None = None) -> R:
+        """Wait for the job's value. Raises `JobFailed`, `JobCancelled` or `TimeoutError`."""
+        return self._value(self._wait(timeout))
+
+    async def aresult(self, timeout: Duration | None = None) -> R:
+        record = await self._await(timeout)
+        if record.result and record.result.codec == results.STASH:
+            return await twin(self._value)(record)
+        return self._value(record)
+
+    def wait(self, timeout: Duration | None = None) -> State:
+        """Wait for the job to end, in any way, and say in which. Raises `TimeoutError`."""
+        return self._wait(timeout).state
+
+    async def await_(self, timeout: Duration | None = None) -> State:
+        return (await self._await(timeout)).state
+
+    def status(self) -> State:
+        return self._state(self._read())
+
+    def log(self) -> str:
+        """The end of what its attempts have printed and logged so far."""
+        return self._read().log
+
+    def info(self) -> JobInfo:
+        record = self._read()
+        if record.join and record.state not in ENDED:
+            record.progress = joins.share_done(self._app.connection, record.join), ""
+        return JobInfo.of(record, self._state(record))
+
+    def members(self, offset: int = 0, limit: int = 100) -> list[JobInfo]:
+        """A page of the group that it waits for, or that failed it, less those no longer kept."""
+        join, connection = self._read().join, self._app.connection
+        ids = [steps.member_id(join, i) for i in range(join.size)[offset:][:limit]] if join else []
+        return describe(self._app, connection.lookup(ids))
+
+    def cancel(self) -> bool:
+        """Cancel the job, or its whole workflow. False, with nothing changed, if it has ended."""
+        self._app.connection.need_store("cancel")
+        self._read()
+        return bool(settlement.cancel(self._app, [self.id], self._queue))
+
+    def retry(self) -> bool:
+        """Run a failed job again, from the step that failed. False if it has not failed."""
+        return bool(repair.retry(self._app, self._read().queue, [self.id]))
+
+    astatus, alog, ainfo, amembers = twin(status), twin(log), twin(info), twin(members)
+    acancel, aretry = twin(cancel), twin(retry)
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def _read(self) -> Record:
+        return self._found(self._app.connection.lookup([self.id], self._queue)[0])
+
+    def _found(self, record: Record | None) -> Record:
+        connection = self._app.connection
+        if record is None and self._queue is None:
+            connection.need_store("finding a job that another process enqueued")
+        if record is None or lifecycle.state_of(record, connection.clock.estimate()) is None:
+            raise JobNotFound(f"there is no job {self.id!r}, or its record is no longer kept")
+        self._queue = record.queue
+        return record
+
+    def _state(self, record: Record) -> State:
+        return lifecycle.state_of(record, self._app.connection.clock.now()) or record.state
+
+    def _wait(self, timeout: Duration | None) -> Record:
+        limit = None if timeout is None else seconds("timeout", timeout)
+        told: list[Record | None] = []
+        ended = threading.Event()
+
+        def tell(record: Record | None) -> None:
+            told.append(record)
+            ended.set()
+
+        with self._app.connection.watcher.watching(self.id, self._queue, tell):
+            if (record := self._read()).state in ENDED:
+                return record
+            ended.wait(limit)
+        return self._found(told[0]) if told else self._last_look(limit)
+
+    async def _await(self, timeout: Duration | None) -> Record:
+        import asyncio
+
+        limit = None if timeout is None else seconds("timeout", timeout)
+        loop = asyncio.get_running_loop()
+        told: asyncio.Future[Record | None] = loop.create_future()
+
+        def tell(record: Record | None) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(told.set_result, record)
+
+        connection = self._app.opened or await asyncio.to_thread(lambda: self._app.connection)
+        with connection.watcher.watching(self.id, self._queue, tell):
+            if (record := await asyncio.to_thread(self._read)).state in ENDED:
+                return record
+            await asyncio.wait([told], timeout=limit)
+        if told.done():
+            return self._found(told.result())
+        return await asyncio.to_thread(self._last_look, limit)
+
+    def _last_look(self, waited: float | None) -> Record:
+        if (record := self._read()).state in ENDED:
+            return record
+        state = self._state(record)
+        where = "waiting for its group" if record.join else f"on the queue {record.queue!r}"
+        hint = "; is a worker serving that queue?" if state is State.QUEUED else ""
+        last = f"; its last error was {record.error}" if record.error else ""
+        raise WaitTimeout(f"after {waited:g} s, job {self.id} is still {state} {where}{last}{hint}")
+
+    def _value(self, record: Record) -> R:
+        failure = record.error or Failure("Unknown", "no reason was recorded")
+        if record.state is State.FAILED:
+            error = JobFailed(failure)
+            error.add_note(f"in job {failure.job_id}, {failure.task}\n{failure.traceback}".rstrip())
+            raise error
+        if record.state is State.CANCELLED:
+            raise JobCancelled(failure.message)
+        try:
+            value: R = results.read(self._app, record.result, task=record.task)
+        except ValueError as error:
+            raise Invalid(f"the result of job {self.id} cannot be decoded: {error}") from None
+        return value
+
+
+def describe(app: App, records: Sequence[Record | None]) -> list[JobInfo]:
+    now = app.connection.clock.now()
+    return [JobInfo.of(r, state) for r in records if r and (state := lifecycle.state_of(r, now))]
+
+
+def gather(app: App, jobs: Sequence[Job[Any]], timeout: Duration | None) -> list[Any]:
+    """Many jobs' values, read in batches."""
+    deadline = None if timeout is None else time.monotonic() + seconds("timeout", timeout)
+    values: list[Any] = []
+    while len(values) < len(jobs):
+        page = jobs[len(values) : len(values) + 500]
+        records = app.connection.find((job.id, job._queue) for job in page)
+        for job in page:
+            if (record := job._found(records[job.id])).state not in ENDED:
+                values.append(job.result(deadline and max(deadline - time.monotonic(), 0)))
+                break
+            values.append(job._value(record))
+    return values

@@ -1,0 +1,168 @@
+"""The part of a hub that operators use. It needs no task's code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from taskhub.backend import BATCH, Counts, Record, State
+from taskhub.client.info import JobInfo
+from taskhub.client.job import Job, describe
+from taskhub.client.twins import twin
+from taskhub.engine import pausing, presence, repair
+from taskhub.engine.app import App
+from taskhub.engine.connection import batches
+from taskhub.engine.presence import Activity, WorkerInfo
+from taskhub.errors import Invalid, JobNotFound
+from taskhub.rules.options import suggestion
+from taskhub.rules.steps import CHORES
+from taskhub.rules.units import label, whole
+
+OnProgress = Callable[[int], object]
+
+
+class Stats(dict[str, Counts]):
+    """Counts by queue. A queue without jobs has zeros."""
+
+    def __missing__(self, queue: str) -> Counts:
+        return Counts()
+
+
+class Operations:
+    _app: App
+
+    def job(self, id: str) -> Job[Any]:
+        """The handle of a job. Raises `JobNotFound`."""
+        try:
+            job: Job[Any] = Job(self._app, label("id", id), None)
+        except Invalid as error:
+            raise JobNotFound(f"there is no such job: its {error}") from None
+        job.status()
+        return job
+
+    def stats(self) -> Stats:
+        """Counts for each queue that has jobs, is paused, or has a task here."""
+        app = self._app
+        declared = app.queues() if app.runnable() else []
+        counts = dict.fromkeys([*declared, *self.paused()], Counts())
+        counts.update(app.connection.backend.counts())
+        return Stats(sorted(item for item in counts.items() if not item[0].startswith("~")))
+
+    def paused(self) -> frozenset[str]:
+        return pausing.paused(self._app.connection, within=0)
+
+    def jobs(
+        self,
+        state: State | str,
+        queue: str | None = None,
+        *,
+        task: str | None = None,
+        error: str | None = None,
+        offset: int = 0,
+        limit: int = 50,
+    ) -> list[JobInfo]:
+        """A page of jobs, queue by queue: waiting ones in line, and ended ones latest first.
+
+        `error` matches any part of the last error. Filtering by `task` or `error` reads through
+        the jobs that it passes over.
+        """
+        state, match = _state(state), _matcher(task, error)
+        offset, limit = whole("offset", offset, least=0), whole("limit", limit)
+        filtered = task is not None or error is not None
+        skip = offset if queue and not filtered else 0
+        page = BATCH if filtered else min(offset - skip + limit, BATCH)
+        records = (
+            record
+            for name in self._queues(queue, state)
+            for record in repair.browse(self._app, name, state, skip, page)
+            if match(record)
+        )
+        return describe(self._app, list(islice(records, offset - skip, offset - skip + limit)))
+
+    def retry(
+        self,
+        queue: str | None = None,
+        *,
+        ids: Sequence[str] | None = None,
+        task: str | None = None,
+        error: str | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> int:
+        """Run the failed jobs that match again, a batch at a time, and say how many there were."""
+
+        def each(name: str) -> Iterable[int]:
+            act = partial(repair.retry, self._app, name)
+            if ids is not None:
+                return map(act, batches(ids))
+            return repair.in_bulk(self._app, name, State.FAILED, _matcher(task, error), act)
+
+        return _total(map(each, self._queues(queue, State.FAILED)), on_progress)
+
+    def purge(
+        self,
+        state: State | str,
+        queue: str | None = None,
+        *,
+        task: str | None = None,
+        error: str | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> int:
+        """Delete the failed, queued or scheduled jobs that match, and say how many there were."""
+        if (state := _state(state)) not in (State.FAILED, State.QUEUED, State.SCHEDULED):
+            raise Invalid(f"only failed, queued and scheduled jobs can be purged, not {state} ones")
+
+        def each(name: str) -> Iterable[int]:
+            if state is State.QUEUED and task is None and error is None:
+                return repair.purge_ready(self._app, name)
+            act = partial(repair.purge, self._app, name, state)
+            return repair.in_bulk(self._app, name, state, _matcher(task, error), act)
+
+        return _total(map(each, self._queues(queue, state)), on_progress)
+
+    def workers(self) -> list[WorkerInfo]:
+        """The workers that have reported in the last ten seconds."""
+        return presence.workers(self._app.connection)
+
+    def activity(self) -> list[Activity]:
+        """What workers have done over the last hour, oldest first."""
+        return presence.activity(self._app.connection)
+
+    ajob, astats, apaused, ajobs = twin(job), twin(stats), twin(paused), twin(jobs)
+    aretry, apurge, aworkers, aactivity = twin(retry), twin(purge), twin(workers), twin(activity)
+
+    def _queues(self, queue: str | None, state: State) -> list[str]:
+        if queue is not None:
+            return [label("queue", queue)]
+        queues = set(self.stats())
+        if state in (State.SUCCEEDED, State.CANCELLED):
+            queues.update(presence.known_queues(self._app.connection))
+        # A job that a group has failed is among the chores, which otherwise are not users' jobs.
+        groups = self._app.has_store and state in (State.FAILED, State.SUCCEEDED, State.CANCELLED)
+        return [*sorted(queues), *([CHORES] if groups else [])]
+
+
+def _state(state: State | str) -> State:
+    try:
+        return State(state)
+    except ValueError:
+        hint = suggestion(str(state), [state.value for state in State])
+        raise Invalid(f"unknown state {state!r}{hint}") from None
+
+
+def _matcher(task: str | None, error: str | None) -> repair.Match:
+    def match(record: Record) -> bool:
+        return task in (None, record.task) and (error is None or error in str(record.error or ""))
+
+    return match
+
+
+def _total(queues: Iterator[Iterable[int]], on_progress: OnProgress | None) -> int:
+    total = 0
+    for counts in queues:
+        for count in counts:
+            total += count
+            if on_progress:
+                on_progress(count)
+    return total

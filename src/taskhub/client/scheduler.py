@@ -1,0 +1,65 @@
+"""The scheduler's public face."""
+
+from __future__ import annotations
+
+import builtins
+from datetime import UTC, datetime
+
+from taskhub.backend import new_id
+from taskhub.client.flows import as_flow
+from taskhub.client.twins import twin
+from taskhub.engine import schedules, submission
+from taskhub.engine.app import App
+from taskhub.protocols import Schedule, Scheduler
+from taskhub.rules.options import flag
+from taskhub.rules.ticks import Timing
+from taskhub.rules.units import Duration, label
+from taskhub.values.signature import Plan
+
+
+class Schedules(Scheduler):
+    def __init__(self, app: App) -> None:
+        self._app = app
+
+    def add(
+        self,
+        call: Plan | str,
+        *,
+        start: datetime | None = None,
+        every: Duration | None = None,
+        cron: str | None = None,
+        tz: str | None = None,
+        repeats: int | None = None,
+        catch_up: bool = False,
+        overlap: bool = True,
+        id: str | None = None,
+    ) -> str:
+        entry = schedules.Entry(
+            new_id() if id is None else label("id", id, 256),
+            as_flow(self._app, call)._steps(),
+            Timing.of(start, every, cron, tz, repeats, catch_up),
+            flag("overlap", overlap),
+        )
+        submission.check(self._app.has_store, entry.steps, whole=True)
+        schedules.save(self._app.connection, entry)
+        return entry.id
+
+    def remove(self, id: str) -> bool:
+        return schedules.remove(self._app.connection, label("id", id, 256))
+
+    def list(self) -> builtins.list[Schedule]:
+        return [
+            Schedule(
+                entry.id,
+                entry.steps[0].task,
+                datetime.fromtimestamp(entry.next_run, UTC),
+                entry.timing.every,
+                entry.timing.cron,
+                entry.timing.tz,
+                entry.timing.repeats,
+                entry.runs,
+            )
+            for entry in schedules.entries(self._app.connection)
+        ]
+
+    aadd, aremove, alist = twin(add), twin(remove), twin(list)

@@ -1,0 +1,29 @@
+"""taskhub's own jobs: groups to look at, schedules' ticks, and limits' timers."""
+
+from __future__ import annotations
+
+from taskhub.backend import Claim
+from taskhub.engine import gates, schedules
+from taskhub.engine.app import App
+from taskhub.engine.settlement import Announce, conclude
+from taskhub.rules import lifecycle
+from taskhub.rules.steps import CHORES
+
+_BATCH = 100
+
+
+def do_some(app: App, announce: Announce | None = None) -> Claim:
+    """Do one batch of those that are due. The claim is empty if there were none."""
+    connection = app.connection
+    claim = connection.backend.claim(CHORES, _BATCH, connection.token(), app.lease)
+    timers = [hold for hold in claim.holds if not hold.record.join]
+    if ticks := [hold for hold in timers if hold.record.task == schedules.TIMER]:
+        schedules.fire(app, ticks)
+    for hold in timers:
+        if hold.record.task == gates.TIMER:
+            gates.ring(connection, hold, app.lease)
+        elif hold.record.task != schedules.TIMER:
+            lifecycle.await_task(hold.record, connection.clock.now())
+    connection.settle(timers)
+    conclude(app, [hold for hold in claim.holds if hold.record.join], announce)
+    return claim

@@ -1,0 +1,152 @@
+"""Running one attempt: decode, call through the middleware, and report. Nothing escapes."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Coroutine
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
+from typing import Any
+
+from taskhub.backend import Record
+from taskhub.backend.record import Failure, Value
+from taskhub.engine import results, submission
+from taskhub.engine.app import App
+from taskhub.engine.current import RunningJob, printable, running
+from taskhub.engine.run import Report
+from taskhub.engine.tasks import Definition
+from taskhub.errors import Abort, Invalid, Retry, Unavailable, Unsupported
+from taskhub.rules.options import class_name
+from taskhub.rules.units import seconds
+from taskhub.values.codecs import codec_named
+from taskhub.values.signature import Plan
+
+MAX_TEXT = 2**14
+
+
+class _Hopeless(Exception):
+    """The job cannot be run, or its result sent, however often it is tried."""
+
+
+def execute(app: App, job: RunningJob) -> Report:
+    """Run an attempt on this thread. Call it in a context of its own."""
+    try:
+        if not (task := _prepare(app, job)):
+            return Report(unknown=True)
+        value = None
+        if not app.middleware:
+            value = _call(task, job)
+        elif any(map(_is_async, app.middleware)):
+            value = _complete(_through_middleware(app, task, job))
+        else:
+            with ExitStack() as stack:
+                for wrap in app.middleware:
+                    stack.enter_context(wrap(job))
+                value = _call(task, job)
+        return Report() if value is None else _success(app, task, job._record, value)
+    except BaseException as error:
+        return failure_of(error)
+
+
+async def aexecute(app: App, job: RunningJob) -> Report:
+    try:
+        if not (task := _prepare(app, job)):
+            return Report(unknown=True)
+        if app.middleware or not task.is_async:
+            value = await _through_middleware(app, task, job)
+        else:
+            value = await task.function(*job.args, **job.kwargs)  # type: ignore[misc]
+        return Report() if value is None else _success(app, task, job._record, value)
+    except BaseException as error:
+        return failure_of(error)
+
+
+def arguments(app: App, task: Definition, record: Record) -> tuple[list[Any], dict[str, Any]]:
+    args, kwargs = task.decode(record)
+    if record.input is not None:
+        shape = task.signature.shapes(len(args) + 1, kwargs)[0]
+        args.insert(0, results.read(app, record.input, shape))
+    return args, kwargs
+
+
+def failure_of(error: BaseException) -> Report:
+    if isinstance(error, _Hopeless):
+        return Report(failure=Failure(error.args[0], _clip(error.args[1])), final=True)
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    described = traceback.TracebackException(type(error), error, frames)
+    failure = Failure(
+        type(error).__name__, _clip(str(described)), _clip("".join(described.format()))
+    )
+    if isinstance(error, Retry):
+        try:
+            delay = None if error.delay is None else seconds("delay", error.delay)
+        except Invalid as invalid:
+            return failure_of(invalid.with_traceback(frames))
+        return Report(failure=failure, delay=delay)
+    kinds = [class_name(kind) for kind in type(error).__mro__]
+    return Report(failure=failure, kinds=kinds, final=isinstance(error, Abort))
+
+
+def _prepare(app: App, job: RunningJob) -> Definition | None:
+    record = job._record
+    task = app.definition_of(record)
+    if task is None or task.function is None:
+        return None
+    running.set(job)
+    try:
+        job.args, job.kwargs = arguments(app, task, record)
+    except Unavailable:
+        raise
+    except Exception as error:
+        raise _Hopeless("Undecodable", f"the job cannot be decoded: {error}") from None
+    return task
+
+
+def _call(task: Definition, job: RunningJob) -> Any:
+    value = task.function(*job.args, **job.kwargs)  # type: ignore[misc]
+    return _complete(value) if value is not None and inspect.iscoroutine(value) else value
+
+
+async def _through_middleware(app: App, task: Definition, job: RunningJob) -> Any:
+    value = None
+    async with AsyncExitStack() as stack:
+        for wrap in app.middleware:
+            if isinstance(manager := wrap(job), AbstractAsyncContextManager):
+                await stack.enter_async_context(manager)
+            else:
+                stack.enter_context(manager)
+        returned = task.function(*job.args, **job.kwargs)  # type: ignore[misc]
+        value = await returned if inspect.iscoroutine(returned) else returned
+    return value
+
+
+def _is_async(middleware: Any) -> bool:
+    return inspect.isasyncgenfunction(getattr(middleware, "__wrapped__", None))
+
+
+def _complete(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    import asyncio
+
+    return asyncio.run(coroutine)
+
+
+def _success(app: App, task: Definition, record: Record, value: Any) -> Report:
+    try:
+        if isinstance(value, Plan):
+            more = value._steps()
+            submission.check(app.has_store, more, first=False)
+            return Report(more=more)
+        codec = record.codec if record.task else "json"
+        data = task.signature.result.encode(value, codec_named(codec))
+    except (Invalid, Unsupported) as error:
+        raise _Hopeless(type(error).__name__, str(error)) from None
+    return Report(result=Value(data, codec, record.task if record.steps or record.member else ""))
+
+
+def _clip(text: str) -> str:
+    """Both ends of a long text, since a traceback has its cause at one and its error at the other."""
+    if len(text) > MAX_TEXT:
+        text = f"{text[: MAX_TEXT // 2]}\n[...]\n{text[-MAX_TEXT // 2 :]}"
+    return printable(text)

@@ -1,0 +1,59 @@
+"""Running queued jobs on the calling thread, for tests."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection
+from contextvars import Context
+
+from taskhub.engine import chores
+from taskhub.engine.app import App
+from taskhub.engine.capture import capturing
+from taskhub.engine.current import RunningJob
+from taskhub.engine.execution import execute
+from taskhub.engine.intake import Intake
+from taskhub.engine.renewal import keeping
+from taskhub.engine.run import Run
+from taskhub.engine.settlement import settle
+from taskhub.rules import lifecycle
+
+
+def run_pending(app: App, queues: Collection[str] | None) -> tuple[int, float | None]:
+    """Returns the number of attempts made, and when work is next due."""
+    connection, intake, attempts = app.connection, Intake(app), 0
+    with capturing():
+        while True:
+            done = chores.do_some(app)
+            busy, dues = bool(done.holds), [done.next_due]
+            for queue in queues or _queues(app):
+                while True:
+                    batch = intake.claim(queue, 1)
+                    for run in batch.ready:
+                        _attempt(app, run)
+                    settle(app, batch.ready + batch.aside)
+                    if not (batch.ready or batch.aside):
+                        break
+                    busy, attempts = True, attempts + len(batch.ready)
+                dues.append(batch.next_due)
+            if not busy:
+                now = connection.clock.now()
+                return attempts, min((max(due, now) for due in dues if due), default=None)
+
+
+def _queues(app: App) -> list[str]:
+    """All that have jobs, except those whose messages are claimed by hand."""
+    by_hand = {queue for queue, messages in app.messages.items() if not messages.function}
+    others = {q for q in app.connection.backend.counts() if not q.startswith("~")} - by_hand
+    return sorted({*app.queues(), *others})
+
+
+def _attempt(app: App, run: Run) -> None:
+    connection, began = app.connection, time.monotonic()
+    with keeping(app, run):
+        report = Context().run(execute, app, RunningJob(run.record, run.hold.delivery, run.note))
+    if report.kinds and "builtins.KeyboardInterrupt" in report.kinds:
+        lifecycle.release(run.record)
+        settle(app, [run])
+        raise KeyboardInterrupt
+    report.duration = time.monotonic() - began
+    run.judge(report, connection.process, connection.clock.now())

@@ -1,0 +1,118 @@
+"""Claiming jobs, and sorting those that may start from those that may not."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from taskhub.backend import Hold, State
+from taskhub.backend.record import Failure
+from taskhub.engine import gates, pausing
+from taskhub.engine.app import App
+from taskhub.engine.events import Outcome
+from taskhub.engine.execution import arguments
+from taskhub.engine.run import Run
+from taskhub.engine.tasks import Definition, digest
+from taskhub.errors import Unsupported
+from taskhub.rules import lifecycle
+from taskhub.rules.limits import Limit
+from taskhub.rules.policy import Policy
+
+
+class Batch(Struct):
+    ready: list[Run]
+    aside: list[Run]
+    """Those that are not to start, already rewritten for their settlement."""
+    next_due: float | None = None
+
+
+class Intake:
+    def __init__(
+        self, app: App, pool: Mapping[str, Any] | None = None, by_hand: bool = False
+    ) -> None:
+        """`pool` has a worker pool's defaults. With `by_hand`, a job needs no code to run it."""
+        self._app, self._pool, self._by_hand = app, pool or {}, by_hand
+        self._policies: dict[Definition, Policy] = {}
+
+    def claim(self, queue: str, limit: int, owner: str | None = None) -> Batch:
+        app, connection = self._app, self._app.connection
+        if queue in pausing.paused(connection):
+            return Batch([], [], connection.clock.now() + pausing.FRESH)
+        lease, began = app.lease_of(queue), time.monotonic()
+        claim = connection.backend.claim(queue, limit, connection.token(owner), lease)
+        batch, limited = Batch([], [], claim.next_due), []
+        for hold in claim.holds:
+            record = hold.record
+            task = app.tasks.get(record.task) or self._other_definition(hold)
+            policy = self._policies.get(task) or self._policy(task)  # type: ignore[arg-type]
+            run = Run(hold, record, policy, task, renewed=began)
+            unusual = record.options or record.lapses or record.expires or record.parked
+            if (unusual or not task or policy.concurrency or policy.rate) and not self._vet(run):
+                batch.aside.append(run)
+            else:
+                batch.ready.append(run)
+                if run.gate:
+                    limited.append(run)
+        if limited:
+            gates.admit(connection, limited, lease)
+            batch.aside += [run for run in limited if not run.admitted]
+            batch.ready = [run for run in batch.ready if run.admitted or not run.gate]
+        return batch
+
+    def _other_definition(self, hold: Hold) -> Definition | None:
+        if self._by_hand:
+            return self._app.messages_of(hold.queue)
+        messages = None if hold.record.task else self._app.messages.get(hold.queue)
+        return messages if messages and messages.function else None
+
+    def _policy(self, task: Definition | None) -> Policy:
+        policy = self._app.policy(self._pool, task.options if task else {})
+        if task:
+            self._policies[task] = policy
+        return policy
+
+    def _vet(self, run: Run) -> bool:
+        """Whether the job may go on to start. If not, its record says what becomes of it."""
+        record, task, now = run.record, run.definition, self._app.connection.clock.now()
+        lifecycle.unpark(record)
+        if record.lapses:
+            lifecycle.lapse(record, now)
+        if record.state is State.FAILED:
+            run.mark(Outcome.CRASHED)
+        elif record.expires and now >= record.expires:
+            run.mark(Outcome.EXPIRED)
+            lifecycle.cancel(record, Failure("Expired", "the job expired before it started"), now)
+        elif record.codec == "~damaged":
+            self._refuse(run, Failure("Undecodable", "the stored record is damaged"), now)
+        elif task is None:
+            lifecycle.await_task(record, now)
+            run.mark(Outcome.FAILED if record.ended else None)
+        else:
+            try:
+                self._apply_options(run, task)
+                return True
+            except Unsupported as error:
+                self._refuse(run, Failure("Unsupported", str(error)), now)
+            except Exception as error:
+                self._refuse(run, Failure("Undecodable", str(error)), now)
+        return False
+
+    def _apply_options(self, run: Run, task: Definition) -> None:
+        record = run.record
+        if record.options:
+            run.policy = self._app.policy(self._pool, task.options, record.options)
+        policy = run.policy
+        if policy.concurrency or policy.rate:
+            self._app.connection.need_store("a limit on concurrency or rate")
+            scope = task.scope()
+            if policy.key:
+                scope = "key " + task.fill(policy.key, *arguments(self._app, task, record))
+            run.limit = Limit(policy.concurrency, policy.rate)
+            run.gate = digest(scope, policy.concurrency, policy.rate)
+
+    def _refuse(self, run: Run, failure: Failure, now: float) -> None:
+        run.mark(Outcome.FAILED)
+        lifecycle.fail(run.record, failure, now)

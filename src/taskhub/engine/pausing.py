@@ -1,0 +1,36 @@
+"""Paused queues. Claimers keep the list for a moment, and whoever changes it waits that out."""
+
+from __future__ import annotations
+
+import time
+
+from msgspec import msgpack
+
+from taskhub.engine.connection import Connection
+
+FRESH = 0.5
+_KEY = "paused"
+
+
+def paused(connection: Connection, within: float = FRESH) -> frozenset[str]:
+    """The paused queues, as they were at most `within` seconds ago."""
+    read, queues = connection.paused
+    if connection.has_store and (now := time.monotonic()) - read >= within:
+        queues = _decode(connection.get([_KEY])[0])
+        connection.paused = now, queues
+    return queues
+
+
+def set_paused(connection: Connection, queue: str, on: bool) -> None:
+    connection.need_store("pausing a queue")
+
+    def rewrite(key: str, value: bytes | None) -> tuple[bytes | None, None]:
+        queues = _decode(value) | {queue} if on else _decode(value) - {queue}
+        return msgpack.encode(sorted(queues)) if queues else None, None
+
+    connection.update([_KEY], rewrite)
+    time.sleep(FRESH + 0.05)
+
+
+def _decode(value: bytes | None) -> frozenset[str]:
+    return frozenset(msgpack.decode(value) if value else ())

@@ -1,0 +1,103 @@
+"""Listing jobs, and retrying or purging them in bulk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from taskhub.backend import BATCH, Hold, Record, State, group_by
+from taskhub.engine import joins, unique
+from taskhub.engine.app import App
+from taskhub.engine.connection import batches
+from taskhub.engine.events import Outcome
+from taskhub.engine.run import Run
+from taskhub.engine.settlement import settle
+from taskhub.rules import lifecycle, steps
+
+Match = Callable[[Record], bool]
+
+
+def browse(app: App, queue: str, state: State, offset: int, page: int) -> Iterator[Record]:
+    if state is not State.FAILED:
+        app.connection.need_store(f"listing {state} jobs")
+    while True:
+        records = app.connection.backend.browse(queue, state, offset, page)
+        yield from records
+        if len(records) < page:
+            return
+        offset += page
+
+
+def retry(app: App, queue: str, ids: Sequence[str]) -> int:
+    """Queue those of these jobs that have failed, and say how many. A group retries its members."""
+    connection = app.connection
+    holds = _take(app, queue, State.FAILED, ids)
+    # A unique job has given up its key, and stays failed if another job has it now.
+    _, refused = unique.reserve(connection, [h.record for h in holds if not h.record.unique_for])
+    for hold in holds:
+        if hold.record.id in refused:
+            hold.record.state = State.FAILED
+            continue
+        if join := hold.record.join:
+            for part in batches(range(join.size)):
+                _retry_members(app, [steps.member_id(join, index) for index in part])
+        lifecycle.revive(hold.record, connection.clock.now())
+    settled = zip(holds, connection.settle(holds), strict=True)
+    return sum(done and hold.record.id not in refused for hold, done in settled)
+
+
+def purge(app: App, queue: str, state: State, ids: Sequence[str]) -> int:
+    return _discard(app, _take(app, queue, state, ids), state)
+
+
+def purge_ready(app: App, queue: str) -> Iterator[int]:
+    """Purge by claiming, which any broker can do. Yields the size of each batch."""
+    connection = app.connection
+    counts = connection.backend.counts().get(queue)
+    left = counts.queued if counts else 0
+    while left > 0:
+        claim = connection.backend.claim(queue, min(left, BATCH), connection.token(), app.lease)
+        left -= len(claim.holds) or left
+        yield _discard(app, claim.holds, State.QUEUED)
+
+
+def in_bulk(
+    app: App, queue: str, state: State, match: Match, act: Callable[[list[str]], int]
+) -> Iterator[int]:
+    """Act on the matching jobs a page at a time, and yield how many each page had.
+
+    Jobs that enter the state meanwhile are left alone, such as retried ones that fail again.
+    """
+    began, offset = app.connection.clock.now(), 0
+    if state is not State.FAILED:
+        app.connection.need_store(f"choosing among {state} jobs")
+    while page := app.connection.backend.browse(queue, state, offset, BATCH // 2):
+        ids = [r.id for r in page if max(r.ended, r.enqueued) <= began and match(r)]
+        done = act(ids)
+        offset += len(page) - len(ids) if done else len(page)
+        yield done
+
+
+def _retry_members(app: App, ids: list[str]) -> None:
+    connection = app.connection
+    failed = [r for r in connection.lookup(ids) if r and r.state is State.FAILED]
+    joins.reopen(connection, [record.member for record in failed if record.member])
+    for queue, records in group_by(failed, lambda record: record.queue).items():
+        retry(app, queue, [record.id for record in records])
+
+
+def _take(app: App, queue: str, state: State, ids: Sequence[str]) -> list[Hold]:
+    connection = app.connection
+    if state is State.FAILED:
+        return connection.backend.take(queue, ids, connection.token(), app.lease)
+    return connection.seize(queue, ids, [state], app.lease)
+
+
+def _discard(app: App, holds: list[Hold], state: State) -> int:
+    runs = [Run.of(hold) for hold in holds]
+    for run in runs:
+        if state is State.FAILED:
+            run.record.member = None  # its group has been told already
+        else:
+            run.mark(Outcome.CANCELLED)
+        lifecycle.purge(run.record, app.connection.clock.now())
+    return sum(settle(app, runs))

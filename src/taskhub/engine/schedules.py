@@ -1,0 +1,143 @@
+"""Schedules. Each is an entry in the table, and a timer among the chores for its next tick.
+
+Whichever worker claims the timer fires the tick, so there is no scheduler process and no election.
+A timer is put before the entry that names it, and one that no entry names is dropped.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
+
+from taskhub.backend import Change, Hold, Record, State, new_id
+from taskhub.backend.record import Step
+from taskhub.engine.app import App, log
+from taskhub.engine.connection import Connection
+from taskhub.engine.submission import Submission
+from taskhub.engine.tasks import digest
+from taskhub.errors import Unavailable, Unsupported
+from taskhub.rules import lifecycle
+from taskhub.rules.steps import CHORES
+from taskhub.rules.ticks import Timing
+
+TIMER = "~tick"
+
+_PREFIX = "schedule/"
+_ENTRY_PATIENCE = 20.0
+"""How long a timer waits for the entry that names it to be written."""
+
+
+class Entry(Struct, omit_defaults=True):
+    id: str
+    steps: list[Step]
+    timing: Timing
+    overlap: bool = True
+    next_run: float = 0.0
+    runs: int = 0
+    timer: str = ""
+
+
+_decode = msgpack.Decoder(Entry).decode
+
+
+def save(connection: Connection, entry: Entry) -> None:
+    """Add or replace a schedule. If its timing is the same as before, its next tick stands."""
+    need_table(connection)
+    if not entry.overlap:
+        connection.need_store("overlap=False")
+    key = _PREFIX + entry.id
+    while True:
+        value, now = connection.get([key])[0], connection.clock.now()
+        old = _decode(value) if value else None
+        if old and old.timing == entry.timing:
+            new = replace(entry, next_run=old.next_run, runs=old.runs, timer=old.timer)
+        elif (first := entry.timing.first(now)) is None:
+            remove(connection, entry.id)
+            return
+        else:
+            new = replace(entry, next_run=first, timer=new_id())
+            connection.put([_timer(new, now)])
+        if new == old or connection.swap([Change(key, value, msgpack.encode(new))])[0]:
+            break
+    if old and old.timer != new.timer:
+        _stop_timer(connection, old.timer)
+
+
+def remove(connection: Connection, id: str) -> bool:
+    need_table(connection)
+    while value := connection.get([_PREFIX + id])[0]:
+        if connection.swap([Change(_PREFIX + id, value, None)])[0]:
+            _stop_timer(connection, _decode(value).timer)
+            return True
+    return False
+
+
+def entries(connection: Connection) -> Iterator[Entry]:
+    need_table(connection)
+    return (_decode(value) for _, value in connection.scan(_PREFIX))
+
+
+def fire(app: App, timers: Sequence[Hold]) -> None:
+    """Enqueue each timer's job, arm the next tick, and rewrite the timer for its end."""
+    connection = app.connection
+    keys = [_PREFIX + timer.record.body.decode() for timer in timers]
+    now, changes, next_timers, submissions = connection.clock.now(), [], [], []
+    for timer, key, value in zip(timers, keys, connection.get(keys), strict=True):
+        record, entry = timer.record, _decode(value) if value else None
+        if entry is None or entry.timer != record.id:
+            if (age := now - record.enqueued) < _ENTRY_PATIENCE and not record.lapses:
+                lifecycle.postpone(record, now + max(min(age, 0.5), 0.01))
+                continue
+        else:
+            submissions += _job(app, entry)
+            new = None
+            if tick := entry.timing.after(entry.next_run, entry.runs + 1, now):
+                following = replace(entry, next_run=tick, runs=entry.runs + 1, timer=new_id())
+                next_timers.append(_timer(following, now))
+                new = msgpack.encode(following)
+            changes.append((record, Change(key, value, new)))
+        lifecycle.purge(record, now)
+    connection.put([r for each in submissions if each.plain for r in each.records] + next_timers)
+    for submission in submissions:
+        if not submission.plain:
+            submission.store()
+    made = connection.swap([change for _, change in changes])
+    for (record, _), ok in zip(changes, made, strict=True):
+        if not ok:  # the entry was edited meanwhile, and may still name this timer
+            lifecycle.postpone(record, now)
+
+
+def need_table(connection: Connection) -> None:
+    if not connection.has_table:
+        raise Unsupported.without_store("the scheduler")
+
+
+def _job(app: App, entry: Entry) -> list[Submission]:
+    """The tick's job, under an id that makes a replay add no second one; or none, if refused."""
+    try:
+        submission = Submission(app, [entry.steps], ids=[f"{entry.timer}.job"])
+    except Unavailable:
+        raise
+    except Exception:
+        log.exception("the schedule %r skips a tick, since its job was refused", entry.id)
+        return []
+    if not entry.overlap:
+        job = submission.jobs[0]
+        job.unique, job.unique_for, submission.plain = digest("schedule", entry.id), 0.0, False
+    return [submission]
+
+
+def _timer(entry: Entry, now: float) -> Record:
+    body = entry.id.encode()
+    return Record(entry.timer, CHORES, due=entry.next_run, task=TIMER, body=body, enqueued=now)
+
+
+def _stop_timer(connection: Connection, id: str) -> None:
+    """Free its space now. Without a store it stays until it is due, and is then dropped."""
+    if connection.has_store:
+        holds = connection.seize(CHORES, [id], (State.SCHEDULED, State.QUEUED), 30)
+        for hold in holds:
+            lifecycle.purge(hold.record, connection.clock.now())
+        connection.settle(holds)

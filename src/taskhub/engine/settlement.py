@@ -1,0 +1,168 @@
+"""Storing what became of jobs, with all that follows from it. Every job ends through here.
+
+Across keys, order stands in for a transaction: effects come first and can be repeated, and the job
+is settled last, so that after a crash it comes back and has them again.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+
+from taskhub.backend import ENDED, NEVER, Hold, Record, State
+from taskhub.backend.record import Failure, Join
+from taskhub.engine import gates, joins, unique
+from taskhub.engine.app import App
+from taskhub.engine.connection import batches
+from taskhub.engine.events import Event, Outcome
+from taskhub.engine.run import Run
+from taskhub.rules import lifecycle, steps
+
+LIVE = (State.SCHEDULED, State.QUEUED, State.RUNNING)
+
+Announce = Callable[[Event], object]
+
+
+def settle(app: App, runs: Sequence[Run], announce: Announce | None = None) -> list[bool]:
+    """Returns, for each run, whether its lease was still good. Safe to repeat after an error."""
+    connection = app.connection
+    involved = [
+        run
+        for run in runs
+        if run.gate
+        or run.spawned
+        or (record := run.record).member
+        or record.steps
+        or record.unique
+        or record.join
+        or record.stashed
+    ]
+    complete = _before(app, involved) if involved else []
+    settled = connection.settle([run.hold for run in runs])
+    if app.event_hooks:
+        now = connection.clock.estimate()
+        for run, done in zip(runs, settled, strict=True):
+            if outcome := (run.outcome if done else run.outcome and run.lost):
+                (announce or app.announce)(run.event(outcome, now))
+    if involved:
+        lost = {id(run) for run, done in zip(runs, settled, strict=True) if not done}
+        _after(app, involved, [run.record for run in involved if id(run) not in lost])
+        conclude(app, complete, announce)
+    return settled
+
+
+def conclude(app: App, holds: Sequence[Hold], announce: Announce | None = None) -> None:
+    """Look at jobs that wait for groups: move on those whose members are in, and park the rest."""
+    if not holds:
+        return
+    connection, tick = app.connection, _keeper(app, holds)
+    runs, passed = [Run.of(hold) for hold in holds], []
+    for run in runs:
+        record, join = run.record, run.record.join
+        failed_before, record.lapses = record.ended, 0
+        run.spawned = joins.conclude(connection, record, app.policy().keep, tick)
+        if run.spawned is None:
+            record.ended = 0.0
+            lifecycle.postpone(record, NEVER)
+        elif record.state is not State.FAILED:
+            record.error = None
+        elif not failed_before:  # else it is only failing still, and its handlers have run
+            run.mark(Outcome.FAILED)
+        passed.append(join if record.join is not join else None)
+    for join, done in zip(passed, settle(app, runs, announce), strict=True):
+        if join and done:
+            joins.sweep(connection, join)
+
+
+def cancel(app: App, ids: Sequence[str], hint: str | None = None) -> list[str]:
+    """Cancel those of these jobs that have not ended, and return their ids.
+
+    A running job's lease is taken from it, which its worker soon notices, and stops it.
+    """
+    connection, cancelled = app.connection, []
+    while ids:
+        found = [r for r in connection.lookup(ids, hint) if r and r.state not in ENDED]
+        running = {record.id for record in found if record.state is State.RUNNING}
+        runs = [
+            Run.of(hold)
+            for queue in {record.queue for record in found}
+            for hold in connection.seize(
+                queue, [record.id for record in found if record.queue == queue], LIVE, app.lease
+            )
+        ]
+        for run in runs:
+            run.mark(None if run.record.id in running else Outcome.CANCELLED)
+            failure = Failure("Cancelled", "the job was cancelled")
+            lifecycle.cancel(run.record, failure, connection.clock.now())
+        done = {run.record.id for run, ok in zip(runs, settle(app, runs), strict=True) if ok}
+        cancelled += done
+        ids = [record.id for record in found if record.id not in done]
+    return cancelled
+
+
+def _before(app: App, runs: list[Run]) -> list[Hold]:
+    """Have the runs' effects. Returns, leased, the jobs whose groups they complete."""
+    connection, now = app.connection, app.connection.clock.now()
+    if parking := [run for run in runs if run.gate and not run.admitted]:
+        gates.enlist(connection, parking)
+    runs = [run for run in runs if _has_effects(run)]
+    # A holder whose lease is gone must have no effect either.
+    held = connection.extend([run.hold for run in runs], app.lease)
+    runs = [run for run, kept in zip(runs, held, strict=True) if kept]
+
+    spawned: list[Record] = []
+    at_new_step: list[Record] = []
+    for run in runs:
+        record = run.record
+        spawned += run.spawned or ()
+        if record.state is State.FAILED and record.error and run.outcome:
+            spawned += steps.handlers(record, record.error, now)
+        if record.state is State.CANCELLED and record.join:
+            _disband(app, record.join)
+        if record.state is State.QUEUED and run.spawned is not None:
+            at_new_step.append(record)
+    joins.prepare(connection, at_new_step + spawned)
+    tick = _keeper(app, [run.hold for run in runs])
+    for batch in batches(spawned):
+        connection.put(batch)
+        tick()
+
+    ended = [run.record for run in runs if run.record.member and run.record.state in ENDED]
+    complete = joins.report(connection, ended) if ended else []
+    return connection.seize(steps.CHORES, complete, (*LIVE, State.FAILED), app.lease)
+
+
+def _has_effects(run: Run) -> bool:
+    record = run.record
+    if record.state in ENDED:
+        return bool(record.member or record.steps or record.join)
+    return run.spawned is not None and record.join is not None
+
+
+def _after(app: App, runs: list[Run], settled: list[Record]) -> None:
+    connection = app.connection
+    if gated := [run for run in runs if run.gate]:
+        gates.leave(connection, gated, app.lease)
+    unique.release(connection, [r for r in settled if r.unique and r.state in ENDED])
+    for record in settled:
+        if record.stashed and record.state in (State.SUCCEEDED, State.CANCELLED):
+            connection.clear(f"stash/{record.id}/")
+
+
+def _disband(app: App, join: Join) -> None:
+    joins.sweep(app.connection, join)
+    for part in batches(range(join.size)):
+        cancel(app, [steps.member_id(join, index) for index in part])
+
+
+def _keeper(app: App, holds: Sequence[Hold]) -> Callable[[], None]:
+    """A function to call often during long work, which renews these leases when that is due."""
+    renewed = time.monotonic()
+
+    def tick() -> None:
+        nonlocal renewed
+        if time.monotonic() - renewed > app.lease / 4:
+            renewed = time.monotonic()
+            app.connection.extend(holds, app.lease)
+
+    return tick

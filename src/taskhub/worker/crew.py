@@ -1,0 +1,195 @@
+"""A pool's runners: keeping them alive, and sharing jobs out among them."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
+
+from taskhub.engine.app import App, log
+from taskhub.engine.events import Outcome
+from taskhub.engine.run import Run
+from taskhub.errors import ConfigError
+from taskhub.rules import lifecycle
+from taskhub.worker import nursery, wire
+from taskhub.worker.ledger import Ledger
+from taskhub.worker.pool import Pool
+from taskhub.worker.remote import Lane, Runner
+from taskhub.worker.spawner import Spawner
+from taskhub.worker.supervisor import Supervisor, describe_exit
+
+_RESTART_PAUSE = 1.0
+_QUIT_PATIENCE = 5.0
+
+
+class Crew:
+    """Its methods are called with `changed` held, and never wait for the backend or a runner."""
+
+    def __init__(
+        self, app: App, pool: Pool, boot: wire.Boot, spawner: Spawner, bell: int, ledger: Ledger
+    ) -> None:
+        self._app, self._pool, self._boot = app, pool, boot
+        self._spawner, self._bell, self._ledger = spawner, bell, ledger
+        self._supervisor = Supervisor(app, pool, ledger.name)
+        self._numbers = itertools.count()
+        self._vacant = dict.fromkeys(range(pool.processes), 0.0)
+        """Each index without a runner, and when to start one."""
+        self._suspect: _Suspect | None = None
+        self.changed = ledger.changed
+        self.runners: dict[int, Runner] = {}
+        self.has_started = self.closed = False
+        self.last_active = 0.0
+
+    def room(self, kind: int, now: float) -> int:
+        """How many sync (0) or async (1) jobs to claim now."""
+        if self._suspect and now < self._suspect.since + 0.1:
+            return 0  # it is probably quick, and more like it are probably next
+        return sum(min(r.lanes[kind].room(now), r.quota) for r in self._available())
+
+    def dispatch(self, runs: list[Run]) -> list[Run]:
+        """Give jobs to runners, and return those that there is no room for."""
+        now = self.last_active = time.monotonic()
+        if any([run.record.strikes >= lifecycle.SUSPECT for run in runs]):
+            runs = self._isolate(runs, now)
+        if not self._boot.coroutines:
+            return self._share(runs, 0, now)
+        by_kind: tuple[list[Run], list[Run]] = [], []
+        for run in runs:
+            by_kind[kind_of(run)].append(run)
+        return self._share(by_kind[0], 0, now) + self._share(by_kind[1], 1, now)
+
+    def tend(self, now: float) -> None:
+        for runner in self.runners.values():
+            for lane in runner.lanes:
+                lane.flush()
+            done = self._supervisor.collect(runner, now)
+            runner.retiring |= self.closed or (runner.quota <= 0 and not runner.held())
+            self._finish(done + self._supervisor.enforce(runner, now), now)
+            self.has_started |= runner.ready
+            if runner.retiring and runner.pid and not runner.held():
+                self._dismiss(runner, now)
+        self._start_suspect(now)
+        for index in [index for index, at in self._vacant.items() if now >= at and not self.closed]:
+            del self._vacant[index]
+            number, boot = next(self._numbers), replace(self._boot, index=index)
+            self.runners[number] = Runner(number, boot, self._pool, self._spawner, self._bell)
+        self.changed.notify_all()
+
+    def hear_nursery(self, now: float) -> None:
+        for number, pid, code in self._spawner.notices():
+            if code == nursery.BORN:
+                self.runners[number].pid = pid
+            else:
+                self._bury(self.runners.pop(number), code, now)
+
+    def interrupt_all(self, since: float) -> None:
+        for runner in self.runners.values():
+            for watched in runner.running.values():
+                self._supervisor.stop(watched, Outcome.INTERRUPTED, since)
+
+    def lanes(self) -> Iterator[Lane]:
+        return (lane for runner in self.runners.values() for lane in runner.lanes)
+
+    def held(self) -> list[Run]:
+        runs = [run for lane in self.lanes() for run in lane.runs.values()]
+        return [*runs, self._suspect.run] if self._suspect and self._suspect.waiting else runs
+
+    def _available(self) -> list[Runner]:
+        aside = self._suspect and self._suspect.runner
+        return [
+            runner
+            for runner in self.runners.values()
+            if runner.ready and not (runner.retiring or self.closed or runner is aside)
+        ]
+
+    def _share(self, runs: list[Run], kind: int, now: float) -> list[Run]:
+        """Evenly: first over the free slots, and then over the room to prefetch."""
+        runners = self._available()
+        measures: list[Callable[[Lane], int]] = [Lane.free, lambda lane: lane.room(now)]
+        for measure in measures:
+            if not runs:
+                break
+            rooms = sorted((min(measure(r.lanes[kind]), r.quota), i) for i, r in enumerate(runners))
+            for place, (room, i) in enumerate(rooms):
+                runner, lane = runners[i], runners[i].lanes[kind]
+                if count := min(room, len(runs) // (len(rooms) - place)):
+                    lane.give(runs[:count], now)
+                    runs, runner.quota = runs[count:], runner.quota - count
+                    if len(lane.runs) > 1 or lane.unsent:
+                        wire.ring(self._bell)  # a lone job's runner will ring when it is done
+        return runs
+
+    def _isolate(self, runs: list[Run], now: float) -> list[Run]:
+        """Set a runner aside for one suspect at a time, and return the jobs that are not suspects.
+
+        Other suspects are handed back before it starts, or they would be blamed for its crash.
+        """
+        for lane in self.lanes():
+            lane.pace.reset()
+        suspects = [run for run in runs if run.record.strikes >= lifecycle.SUSPECT]
+        if self._suspect:
+            for run in suspects:
+                lifecycle.postpone(run.record, self._app.connection.clock.estimate() + 0.5)
+        elif runners := self._available():
+            self._suspect = _Suspect(suspects.pop(0), min(runners, key=Runner.held), now)
+            wire.ring(self._bell)
+        self._finish(suspects, now)
+        return [run for run in runs if run.record.strikes < lifecycle.SUSPECT]
+
+    def _start_suspect(self, now: float) -> None:
+        suspect = self._suspect
+        if suspect is None:
+            return
+        runner = suspect.runner
+        if runner.retiring or not (suspect.waiting or runner.held()):
+            if suspect.waiting:
+                self._finish([suspect.run], now)
+            if suspect.waiting or not runner.held():
+                self._suspect = None
+        elif suspect.waiting and not runner.held():
+            self.last_active = now
+            if not self._ledger.unsettled() or now > suspect.since + 1:
+                runner.lanes[kind_of(suspect.run)].give([suspect.run], now)
+                runner.quota -= 1
+                suspect.waiting, suspect.since = False, now
+
+    def _dismiss(self, runner: Runner, now: float) -> None:
+        if not runner.ready or now >= runner.quit_by:
+            runner.kill()
+        elif runner.quit_by > now + _QUIT_PATIENCE:
+            runner.quit_by = now + _QUIT_PATIENCE
+            runner.interrupt(wire.QUIT)
+
+    def _bury(self, runner: Runner, code: int, now: float) -> None:
+        self._finish(self._supervisor.bury(runner, code, now), now)
+        expected, runner.retiring = runner.retiring, True
+        for lane in runner.lanes:
+            lane.runs.clear()
+        runner.close()
+        self.has_started |= runner.ready
+        self._vacant[runner.index] = now if runner.ready else now + _RESTART_PAUSE
+        if expected:
+            return
+        why = runner.failure or describe_exit(code)
+        if not self.has_started:
+            raise ConfigError(f"a runner could not start: {why}")
+        log.warning("runner %d is being replaced: %s", runner.index, why)
+
+    def _finish(self, runs: list[Run], now: float) -> None:
+        if runs:
+            self.last_active = now
+            self._ledger.add(runs)
+
+
+class _Suspect:
+    """A job that was in hand at several crashes, and the runner that it is to have to itself."""
+
+    def __init__(self, run: Run, runner: Runner, since: float) -> None:
+        self.run, self.runner, self.since = run, runner, since
+        self.waiting = True
+
+
+def kind_of(run: Run) -> int:
+    return int(run.definition is not None and run.definition.is_async)

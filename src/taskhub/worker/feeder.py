@@ -1,0 +1,110 @@
+"""Claiming jobs, as many as the runners can start soon, on a thread of its own."""
+
+from __future__ import annotations
+
+import time
+from contextlib import closing
+
+from taskhub.backend import BATCH, Listener
+from taskhub.engine import pausing
+from taskhub.engine.app import App
+from taskhub.engine.intake import Intake
+from taskhub.rules import lifecycle
+from taskhub.worker.crew import Crew, kind_of
+from taskhub.worker.ledger import Ledger
+from taskhub.worker.patience import Patience
+from taskhub.worker.pool import Pool
+
+_NAP = 0.2
+
+
+class _Line:
+    """What is known of one queue."""
+
+    def __init__(self, name: str, kind: int) -> None:
+        self.name = name
+        self.look_at = 0.0
+        """When it may next have a ready job."""
+        self.kind = kind
+        """Whether the jobs at its head seem to be sync or async."""
+        self.probe_at = 0.0
+        """When to see, with no room for that kind, whether the other kind has come to the head."""
+        self.skim = 0
+        """Extra jobs to claim, because the last ones were not to start and took no room."""
+
+
+class Feeder:
+    def __init__(
+        self, app: App, pool: Pool, crew: Crew, ledger: Ledger, patience: Patience
+    ) -> None:
+        self._app, self._crew, self._ledger, self._patience = app, crew, ledger, patience
+        self._strict = pool.strict
+        self._intake = Intake(app, pool.defaults)
+        kinds = {int(task.is_async) for task in app.runnable()} or {0}
+        self._mixed = len(kinds) > 1
+        self._lines = {name: _Line(name, min(kinds)) for name in pool.queues}
+        # Signals can be lost, so each queue is also polled, at a cost that many do not multiply.
+        self._poll = max(1.0, len(self._lines) / 20)
+        self.claiming = False
+        """Whether jobs may be in its hands, between the backend and the crew."""
+
+    def feed_forever(self) -> None:
+        backend = self._app.connection.backend
+        while not self._crew.closed:
+            with self._patience(), closing(backend.listen(list(self._lines))) as listener:
+                for line in self._lines.values():
+                    line.look_at = 0.0
+                while not self._crew.closed:
+                    self._turn(listener)
+
+    def _turn(self, listener: Listener) -> None:
+        crew = self._crew
+        with crew.changed:
+            now = time.monotonic()
+            rooms = (0, 0) if self._ledger.is_behind() else (crew.room(0, now), crew.room(1, now))
+            chosen, limit = self._choose(rooms, now)
+            soonest = min([line.look_at for line in self._lines.values()]) - now
+            if chosen is None and (soonest <= 0 or not any(rooms)):
+                crew.changed.wait(0.02 if any(rooms) else _NAP)
+                soonest = 0
+            self.claiming = chosen is not None
+        try:
+            if chosen:
+                self._claim(chosen, limit)
+            elif soonest > 0:
+                # Done while idle, so that the next job does not have to wait for it.
+                pausing.paused(self._app.connection, within=pausing.FRESH - 1.25 * _NAP)
+        finally:
+            self.claiming = False
+        for name in listener.wait(0 if chosen else min(soonest, _NAP)):
+            if name in self._lines:
+                self._lines[name].look_at = 0.0
+
+    def _choose(self, rooms: tuple[int, int], now: float) -> tuple[_Line | None, int]:
+        for line in self._lines.values() if any(rooms) else ():
+            if line.look_at <= now:
+                limit = rooms[line.kind] or int(self._mixed and now >= line.probe_at)
+                if limit:
+                    return line, min(limit + line.skim, BATCH)
+        return None, 0
+
+    def _claim(self, line: _Line, limit: int) -> None:
+        clock = self._app.connection.clock
+        batch = self._intake.claim(line.name, limit)
+        with self._crew.changed:
+            spare = self._crew.dispatch(batch.ready) if batch.ready else []
+        self._patience.recovered()
+        now = time.monotonic()
+        if batch.ready:
+            line.kind = kind_of(spare[0] if spare else batch.ready[-1])
+        if spare:
+            line.probe_at = now + 1
+        for run in spare:
+            lifecycle.release(run.record)
+        if spare or batch.aside:
+            self._ledger.add(spare + batch.aside)
+        if not (batch.ready or batch.aside):
+            line.look_at = now + clock.until(batch.next_due, self._poll)
+        line.skim = 0 if spare else 2 * len(batch.aside)
+        if not self._strict:
+            self._lines[line.name] = self._lines.pop(line.name)

@@ -1,0 +1,135 @@
+"""Settling what the runners have finished, in batches, on a thread of its own."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from queue import SimpleQueue
+
+from taskhub.backend import BATCH, State
+from taskhub.engine.app import App, log
+from taskhub.engine.events import Event, Outcome
+from taskhub.engine.presence import Tally
+from taskhub.engine.run import Run
+from taskhub.engine.settlement import settle
+from taskhub.errors import Unavailable
+from taskhub.worker.patience import Patience
+
+_FAILURES = (Outcome.FAILED, Outcome.TIMEOUT, Outcome.CRASHED)
+
+
+class Ledger:
+    def __init__(self, app: App, name: str, patience: Patience) -> None:
+        self._app, self._patience = app, patience
+        self.name = name
+        self._lock = threading.RLock()
+        self.changed = threading.Condition(self._lock)
+        """Guards the ledger and the crew, and is notified when either may have more room."""
+        self._arrived = threading.Condition(self._lock)
+        self._runs: list[Run] = []
+        self._events: SimpleQueue[Event | None] = SimpleQueue()
+        self.tallies: dict[str, Tally] = {}
+        """By queue, since they were last reported."""
+        self.total = Tally()
+        self.retries_until = 0.0
+        """When the last retry that this worker has caused is due, by the server's clock."""
+
+    def add(self, runs: list[Run]) -> None:
+        with self._lock:
+            self._runs += runs
+            self._arrived.notify()
+
+    def unsettled(self) -> list[Run]:
+        return self._runs
+
+    def is_behind(self) -> bool:
+        """Claiming stops then, since all that is unsettled would run again after a crash."""
+        return len(self._runs) >= 2 * BATCH
+
+    def announce(self, event: Event) -> None:
+        self._events.put(event)
+
+    def settle_forever(self) -> None:
+        while not self._patience.over.is_set():
+            with self._lock:
+                if not self._runs:
+                    self._arrived.wait(1)
+                runs = self._runs[: 2 * BATCH]
+            if runs:
+                with self._patience():
+                    self._settle(runs)
+                    with self._lock:
+                        self._count(runs)
+                        del self._runs[: len(runs)]
+                        self.changed.notify_all()
+
+    def announce_forever(self) -> None:
+        """Hooks have a thread too, so that a slow one delays nothing else."""
+        while event := self._events.get():
+            self._app.announce(event)
+
+    def close(self) -> None:
+        self._events.put(None)
+        with self._lock:
+            self._arrived.notify()
+
+    def _settle(self, runs: list[Run]) -> None:
+        try:
+            settled = settle(self._app, runs, self.announce)
+        except Unavailable:
+            raise
+        except Exception:
+            if len(runs) > 1:  # one job's trouble must not hold up the rest
+                for run in runs:
+                    self._settle([run])
+            else:
+                log.exception("job %s could not be settled, and will return", runs[0].record.id)
+            return
+        verbose = log.isEnabledFor(logging.DEBUG)
+        for run, done in zip(runs, settled, strict=True):
+            if verbose or not done or run.outcome is not Outcome.SUCCEEDED:
+                _log(run, done)
+        # A hook that cannot keep up slows the worker down, rather than filling its memory.
+        while self._events.qsize() > 50 * BATCH and not self._patience.over.is_set():
+            time.sleep(0.01)
+
+    def _count(self, runs: list[Run]) -> None:
+        batch: dict[str, Tally] = {}
+        for run in runs:
+            if run.outcome:
+                tally = batch.get(run.hold.queue) or batch.setdefault(run.hold.queue, Tally())
+                tally.waited += run.waited
+                if run.outcome is Outcome.SUCCEEDED:
+                    tally.succeeded += 1
+                elif run.outcome in _FAILURES:
+                    tally.failed += 1
+                    if run.record.state is State.QUEUED:
+                        self.retries_until = max(self.retries_until, run.record.due)
+        for queue, tally in batch.items():
+            self.tallies.setdefault(queue, Tally()).add(tally)
+            self.total.add(tally)
+
+
+def _log(run: Run, done: bool) -> None:
+    record, level, details = run.record, logging.INFO, ""
+    if run.outcome is None:
+        if not (record.unknown_since and record.due - record.unknown_since < 1.5 and record.error):
+            return
+        level, what = logging.WARNING, f"waits for another worker: {record.error.message}"
+    elif run.lost is Outcome.CANCELLED:
+        what = "was cancelled"
+    elif not done:
+        level, what = logging.WARNING, "had lost its lease, so its outcome was not stored"
+    elif run.outcome is Outcome.SUCCEEDED:
+        level, what = logging.DEBUG, f"succeeded in {run.duration:.3f} s"
+    elif record.state is State.FAILED:
+        level, what = logging.ERROR, f"failed for good: {record.error}"
+        details = f"\n{record.error.traceback}".rstrip() if record.error else ""
+    elif run.outcome in _FAILURES:
+        level, what = logging.WARNING, f"will be tried again: {record.error}"
+    else:
+        what = "expired" if run.outcome is Outcome.EXPIRED else "was stopped and handed back"
+    task = run.task or record.task or run.hold.queue
+    extra = {"job_id": record.id, "task": task}
+    log.log(level, "%s %s %s%s", task, record.id, what, details, extra=extra)

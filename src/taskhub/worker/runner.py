@@ -1,0 +1,111 @@
+"""A runner process, from its start to its exit."""
+
+from __future__ import annotations
+
+import atexit
+import inspect
+import mmap
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec import msgpack
+
+from taskhub.engine.app import App
+from taskhub.engine.capture import capturing
+from taskhub.engine.current import running
+from taskhub.errors import ConfigError
+from taskhub.worker import nursery
+from taskhub.worker.loading import brief, load, load_app
+from taskhub.worker.pipes import Inbox, Outlet
+from taskhub.worker.slots import Slot
+from taskhub.worker.wire import QUIT, STOP_CELL, WORD, Boot, Ends, Started, read_frame
+
+if TYPE_CHECKING:
+    from taskhub.worker.loop import Loop
+
+
+def main(descriptors: list[int], app: App | None) -> None:
+    ends = Ends(*descriptors)
+    boot = msgpack.decode(read_frame(ends.sync_jobs), type=Boot)
+    memory = memoryview(mmap.mmap(ends.cells, 0)).cast("Q")
+    cells = [memory[index : index + 1] for index in range(STOP_CELL + 1, len(memory))]
+    outlet = Outlet(ends.reports, ends.bell, boot.max_memory)
+    os.register_at_fork(after_in_child=_leave_the_job)
+    try:
+        app = _load(boot, app)
+        loop = None
+        if boot.coroutines or any(map(inspect.iscoroutinefunction, app.start_hooks)):
+            from taskhub.worker.loop import Loop
+
+            inbox = Inbox(ends.async_tickets, ends.async_jobs, ends.bell)
+            loop = Loop(app, inbox, outlet, cells[boot.threads :])
+        _call_hooks(app, boot.index, loop)
+    except BaseException as error:
+        outlet.send(Started(str(error) if isinstance(error, ConfigError) else brief(error)))
+        return
+
+    inbox = Inbox(ends.sync_tickets, ends.sync_jobs, ends.bell)
+    slots = [Slot(app, inbox, outlet, cell) for cell in cells[: boot.threads]]
+
+    def on_signal(*_: object) -> None:
+        if memory[STOP_CELL] == QUIT:
+            raise SystemExit
+        slots[0].interrupt_here(memory[STOP_CELL])
+
+    signal.signal(signal.SIGUSR2, on_signal)
+    with capturing(), suppress(SystemExit, EOFError, BrokenPipeError):
+        for work in (
+            partial(_obey, ends.interrupts, slots[1:], loop),
+            *(s.serve for s in slots[1:]),
+        ):
+            threading.Thread(target=work, daemon=True).start()
+        outlet.send(Started())
+        slots[0].serve()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+
+
+def _load(boot: Boot, app: App | None) -> App:
+    if app is None:
+        assert boot.source
+        app = load_app(boot.source.app)
+        for name in boot.source.middleware:
+            app.add_middleware(load(name))
+    app.bind(boot.url, boot.store, boot.namespace)
+    app.told_of_store = boot.has_store
+    boot.logs.apply()
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(line_buffering=True)  # or a kill would lose what tasks printed
+    return app
+
+
+def _call_hooks(app: App, index: int, loop: Loop | None) -> None:
+    for hook in app.start_hooks:
+        returned = hook(index) if inspect.signature(hook).parameters else hook()
+        if loop and inspect.iscoroutine(returned):
+            loop.complete(returned)
+    if loop:
+        loop.open()
+
+
+def _obey(pipe: int, slots: list[Slot], loop: Loop | None) -> None:
+    """Interrupt the jobs that the coordinator names, on other threads than the main one."""
+    while data := os.read(pipe, WORD):
+        ticket = int.from_bytes(data, sys.byteorder)
+        for slot in slots:
+            slot.interrupt(ticket)
+        if loop:
+            loop.interrupt(ticket)
+    nursery.kill(os.getpid())  # the coordinator is gone, and perhaps the nursery too
+
+
+def _leave_the_job() -> None:
+    """A process that a task forks is not the job, and can be terminated like any other."""
+    running.set(None)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)

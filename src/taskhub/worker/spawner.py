@@ -1,0 +1,77 @@
+"""The coordinator's end of the nursery."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from taskhub.engine.app import App
+from taskhub.errors import TaskhubError
+from taskhub.worker import nursery
+from taskhub.worker.wire import Ends
+
+
+class Spawner:
+    def __init__(self, app: App | None, env: Mapping[str, str]) -> None:
+        """With `app`, the nursery is forked from this process; without, it is a new interpreter."""
+        self._channel, theirs = socket.socketpair()
+        self._received = b""
+        with theirs:
+            self._pid = _fork(theirs, self._channel, app, env) if app else _start(theirs, env)
+
+    def fileno(self) -> int:
+        return self._channel.fileno()
+
+    def spawn(self, number: int, ends: Ends) -> None:
+        with suppress(ConnectionError):  # `notices` will say so
+            socket.send_fds(self._channel, [number.to_bytes(8)], ends)
+
+    def notices(self) -> Iterator[tuple[int, int, int]]:
+        """Call when the channel is readable."""
+        data = b""
+        with suppress(ConnectionError):
+            data = self._channel.recv(4096)
+        if not data:
+            raise TaskhubError("the process that starts the runners has died")
+        data = self._received + data
+        whole = len(data) - len(data) % nursery.NOTICE.size
+        self._received = data[whole:]
+        return nursery.NOTICE.iter_unpack(data[:whole])
+
+    def close(self) -> None:
+        """Returns once every runner is dead."""
+        with suppress(OSError):
+            self._channel.shutdown(socket.SHUT_RDWR)
+        self._channel.close()
+        with suppress(ChildProcessError):
+            os.waitpid(self._pid, 0)
+
+
+def _start(channel: socket.socket, env: Mapping[str, str]) -> int:
+    descriptor = 3 if channel.fileno() != 3 else 4
+    return os.posix_spawn(
+        sys.executable,
+        [sys.executable, "-P", nursery.__file__, str(descriptor), *sys.path],
+        {**os.environ, **env},
+        file_actions=[(os.POSIX_SPAWN_DUP2, channel.fileno(), descriptor)],
+        setsid=True,
+    )
+
+
+def _fork(channel: socket.socket, ours: socket.socket, app: App, env: Mapping[str, str]) -> int:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if pid := os.fork():
+        return pid
+    try:
+        ours.close()
+        os.setsid()
+        os.environ.update(env)
+        atexit._clear()  # they are this process's to run, not each runner's
+        nursery.serve(channel, app)
+    finally:
+        os._exit(0)

@@ -1,0 +1,95 @@
+"""A worker's background duties, each on a thread of its own so that none can delay another."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+
+from taskhub.engine import chores, deploys, presence, renewal
+from taskhub.engine.app import App, log
+from taskhub.engine.presence import Busy, WorkerInfo
+from taskhub.errors import TaskhubError
+from taskhub.rules.steps import CHORES
+from taskhub.worker.crew import Crew
+from taskhub.worker.ledger import Ledger
+from taskhub.worker.patience import Patience
+from taskhub.worker.pool import Pool
+
+
+class Upkeep:
+    def __init__(
+        self, app: App, pool: Pool, crew: Crew, ledger: Ledger, patience: Patience
+    ) -> None:
+        self._app, self._pool, self._crew, self._ledger = app, pool, crew, ledger
+        self._patience = patience
+        self._connection = app.connection
+        self._started = self._now()
+        self.busy_with_chores = True
+
+    def renew_forever(self) -> None:
+        while not self._patience.over.wait(renewal.TICK):
+            with self._crew.changed:
+                due = renewal.due(self._app, self._crew.held() + self._ledger.unsettled())
+            if due:
+                self._try(lambda: renewal.renew(self._app, due))  # noqa: B023
+
+    def do_chores_forever(self) -> None:
+        while not self._crew.closed:
+            self._try(self._do_chores)
+
+    def report_forever(self) -> None:
+        synced = time.monotonic()
+        while True:
+            if self._connection.has_store:
+                self._try(self._report)
+            if self._patience.over.wait(presence.INTERVAL):
+                break
+            if time.monotonic() > synced + deploys.INTERVAL and not self._crew.closed:
+                synced = time.monotonic()
+                self._try(lambda: deploys.sync(self._app))
+        if self._connection.has_store and self._patience.down_since is None:
+            with suppress(TaskhubError):
+                presence.record(self._connection, self._ledger.tallies)
+                presence.announce(self._connection, self._ledger.name, None)
+
+    def _do_chores(self) -> None:
+        with closing(self._connection.backend.listen([CHORES])) as listener:
+            look_at = 0.0
+            while not self._crew.closed:
+                if listener.wait(max(min(look_at - time.monotonic(), 0.25), 0)):
+                    look_at = 0.0
+                if time.monotonic() >= look_at and not self._crew.closed:
+                    self.busy_with_chores = True
+                    if not (claim := chores.do_some(self._app, self._ledger.announce)).holds:
+                        look_at = time.monotonic() + self._connection.clock.until(claim.next_due, 1)
+                    self.busy_with_chores = bool(claim.holds)
+
+    def _report(self) -> None:
+        with self._crew.changed:
+            now = time.monotonic()
+            tallies, self._ledger.tallies = self._ledger.tallies, {}
+            running = [
+                Busy(run.record.id, run.record.task, run.hold.queue, now - watched.since)
+                for runner in self._crew.runners.values()
+                for ticket, watched in runner.running.items()
+                for run in [runner.lanes[ticket & 1].runs[ticket]]
+            ]
+        pool, name = self._pool, self._ledger.name
+        sizes = pool.queues, pool.processes, pool.threads
+        info = WorkerInfo(name, *sizes, self._started, self._now(), running, self._crew.closed)
+        presence.announce(self._connection, name, info)
+        presence.record(self._connection, tallies)
+
+    def _now(self) -> datetime:
+        return datetime.fromtimestamp(self._connection.clock.now(), UTC)
+
+    def _try(self, duty: Callable[[], object]) -> None:
+        try:
+            with self._patience():
+                duty()
+        except Exception:
+            if not self._patience.over.is_set():
+                log.exception("a background duty failed, and will be tried again")
+                self._patience.over.wait(1)
