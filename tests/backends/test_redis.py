@@ -243,6 +243,12 @@ def test_a_damaged_job_stops_no_other(server, store, garbage):
     assert sorted(ids(ready(store))) == ["a", "c"]
 
 
+def test_jobs_are_forgotten_in_a_queue_that_nobody_serves(server, store):
+    hold = running(store, job(queue="deserted"))
+    store.settle([changed(hold, state=State.SUCCEEDED, due=PAST)])
+    eventually(lambda: ready(store) or server.call("HLEN", "taskhub:{shop:deserted}:jobs"), 0)
+
+
 def test_a_flushed_server_is_used_afresh(server, store):
     store.put([job()])
     server.call("FLUSHALL")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import threading
+import time
 from typing import Any
 
-from taskhub.backend import ENDINGS
+from taskhub.backend import ENDINGS, Unavailable
 from taskhub_redis.layout import namespace_key, queue_keys
 from taskhub_redis.server import Server
 
@@ -16,6 +18,9 @@ class Queues:
         # Pub/sub ignores database numbers.
         self._channels = f"taskhub:{server.url.options.db}:{namespace}:"
         self._endings = self.channel(ENDINGS)
+        self._tidying = threading.Lock()
+        self._untidy: list[str] = []
+        self._next_tidy = time.monotonic() + 1
 
     def channel(self, topic: str) -> bytes:
         return f"{self._channels}{topic}".encode()
@@ -41,3 +46,17 @@ class Queues:
         while not self.store(script, queue, args, replicate=True):
             self._server.run("directory", self._directory, queue, replicate=True)
             self.run("open", queue)
+
+    def tidy(self) -> None:
+        """Visit one queue a second, since jobs can end in one from which nobody claims."""
+        if time.monotonic() < self._next_tidy or not self._tidying.acquire(blocking=False):
+            return
+        try:
+            self._untidy = self._untidy or self.names()
+            if self._untidy and not self.run("tidy", self._untidy[-1]):
+                self._untidy.pop()
+            self._next_tidy = time.monotonic() + 1
+        except Unavailable:  # a node that is down must seldom hold up the queues of the others
+            self._untidy, self._next_tidy = self._untidy[:-1], time.monotonic() + 60
+        finally:
+            self._tidying.release()

@@ -62,6 +62,8 @@ class Redis(Store):
         if stranded:
             moves.resume(self._queues, queue, stranded)
             ids, entries, next_due, _ = claim()
+        if not ids:
+            self._queues.tidy()
         return Claim(_holds(ids, entries, queue, token), next_due and next_due / TICKS)
 
     def seize(

@@ -2,6 +2,7 @@
 -- Lease ready jobs. ARGV: token, ticks, most jobs, most bytes, and whether to check for moves.
 -- Returns ids, entries and the next due time; or instead, stranded moves for the client to finish.
 --include leases
+--include forgetting
 
 local token, duration, limit, budget = ARGV[1], ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
 
@@ -17,9 +18,7 @@ if ARGV[5] and #stranded > 0 then
   return {{}, {}, false, moves}
 end
 
-sweep(SUCCEEDED, JOBS)
-sweep(CANCELLED, JOBS)
-sweep(NOTES_EXPIRY, NOTES)
+forget()
 
 local function first_score(key, from)
   return tonumber(call('ZRANGE', key, from, '+inf', 'BYSCORE', 'LIMIT', '0', '1', 'WITHSCORES')[2])

@@ -10,10 +10,12 @@ end
 
 local NOW = digits(now)
 
--- Remove expired members from a sorted set, and from the hash that it indexes. The step is small
--- enough not to stall the server, and twice what one call can add.
+-- Small enough not to stall the server, and twice what one call can add.
+local SWEEP_STEP = 2000
+
+-- Remove expired members from a sorted set, and from the hash that it indexes.
 local function sweep(expiry, hash)
-  local names = call('ZRANGE', expiry, '-inf', NOW, 'BYSCORE', 'LIMIT', '0', '2000')
+  local names = call('ZRANGE', expiry, '-inf', NOW, 'BYSCORE', 'LIMIT', '0', SWEEP_STEP)
   if #names > 0 then
     call('ZREMRANGEBYRANK', expiry, 0, #names - 1)
     call('HDEL', hash, unpack(names))
