@@ -41,6 +41,7 @@ class Server(ABC):
         self.port = free_port()
         self.folder = Path(tempfile.mkdtemp(prefix=f"taskhub-{type(self).__name__.lower()}-"))
         self.process: subprocess.Popen[bytes] | None = None
+        self._guard: subprocess.Popen[bytes] | None = None
         self._owner = os.getpid()
         atexit.register(self.close)
 
@@ -74,6 +75,7 @@ class Server(ABC):
                     stderr=output,
                     start_new_session=True,
                 )
+            self._guard = _guard(self.process.pid)
         deadline, refusal = time.monotonic() + self.patience, None
         while self.process.poll() is None and time.monotonic() < deadline:
             try:
@@ -141,12 +143,27 @@ class Server(ABC):
 
     def _end(self, family: list[psutil.Process]) -> None:
         _send(family, signal.SIGKILL)
+        if self._guard:
+            self._guard.kill()
+            self._guard.communicate()
         if self.process:
             self.process.wait()
-        self.process = None
+        self.process = self._guard = None
         # The port is free only once the last of them has gone.
         while any(map(_alive, family)):
             time.sleep(0.01)
+
+
+def _guard(group: int) -> subprocess.Popen[bytes]:
+    """Kill a process group when this process ends, even by a signal that skips all clean-up."""
+    script = f"read _; kill -s KILL -- -{group}"
+    return subprocess.Popen(
+        ["sh", "-c", script],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
 
 
 def _send(processes: list[psutil.Process], number: int) -> None:
