@@ -11,6 +11,7 @@ from taskhub.testing.contract.kit import (
     Q,
     changed,
     claim,
+    eventually,
     expect_counts,
     ids,
     job,
@@ -21,6 +22,20 @@ from taskhub.testing.contract.kit import (
 )
 
 YEAR = 365 * 86_400
+
+
+def expect_to_overtake(backend, id, priority):
+    """The job comes although one of this lower priority is always waiting.
+
+    A queue-only broker may make a job ready a little late, so its exact turn is not known.
+    """
+    backend.put([job(priority=priority)])
+
+    def turn():
+        backend.put([job(priority=priority)])
+        return ids(claim(backend))
+
+    eventually(turn, [id], promise="a job keeps its priority")
 
 
 def test_a_claim_on_an_unknown_queue_is_empty_and_does_not_wait(backend):
@@ -90,10 +105,10 @@ def test_a_store_returns_a_lapsed_job_to_its_old_place(sorting_store):
 
 def test_a_lapsed_job_keeps_its_priority(backend):
     hold = running(backend, job("lapsed", priority=5))
-    backend.put([job("low", priority=4), job("high", priority=6)])
     lapse(backend, [hold])
-    expect_counts(backend, queued=3)
-    assert ids(claim(backend, 3)) == ["high", "lapsed", "low"]
+    backend.put([job("high", priority=6)])
+    assert ids(claim(backend)) == ["high"]
+    expect_to_overtake(backend, "lapsed", priority=4)
 
 
 def test_a_delayed_job_is_never_early(backend):
@@ -123,7 +138,14 @@ def test_a_long_delay_holds_up_no_other_job(backend):
 
 def test_a_delayed_job_keeps_its_priority(backend):
     due = backend.now() + 0.05
-    backend.put([job("low"), job("high", priority=2), job("delayed", priority=1, due=due)])
+    backend.put([job("high", priority=6), job("delayed", priority=5, due=due)])
     wait_until(backend, due)
-    expect_counts(backend, queued=3)
-    assert ids(claim(backend, 3)) == ["high", "delayed", "low"]
+    assert ids(claim(backend)) == ["high"]
+    expect_to_overtake(backend, "delayed", priority=4)
+
+
+def test_a_store_gives_a_delayed_job_its_place_as_soon_as_it_is_due(sorting_store):
+    due = sorting_store.now() + 0.05
+    sorting_store.put([job("low"), job("older", priority=1), job("due", priority=1, due=due)])
+    wait_until(sorting_store, due)
+    assert ids(ready(sorting_store)) == ["older", "due", "low"]

@@ -42,6 +42,7 @@ def everything(id):
         **dict.fromkeys(["due", "enqueued", "started", "ended", "unknown_since"], PAST + 1 / 3),
         **dict.fromkeys(["expires", "unique_for", "keep"], 4e9 + 1 / 3),
         priority=-7,
+        stashed=True,
         body=BYTES,
         options=options,
         headers={"$a": "$b", "a.b": TEXT, "_id": "", "x-death": "é"},
