@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -21,7 +22,7 @@ USER = "taskhub"
 
 
 class Mongo(Server):
-    """`parameters` are server parameters, such as `notablescan=1`."""
+    """`parameters` are server parameters, such as `ttlMonitorSleepSecs=1`."""
 
     def __init__(
         self,
@@ -33,9 +34,13 @@ class Mongo(Server):
     ) -> None:
         super().__init__()
         self.password, self.tls, self.replica_set = password, tls, replica_set
-        # Fail points for fault tests, and expired documents freed in a second instead of a minute.
-        self.parameters = {"enableTestCommands": 1, "ttlMonitorSleepSecs": 1, **parameters}
+        # Fail points for fault tests, and no gathering of statistics, which is slow in qemu.
+        defaults = {"enableTestCommands": 1, "diagnosticDataCollectionEnabled": "false"}
+        self.parameters = defaults | parameters
         self._has_user = False
+        if tls:
+            pem = "".join(certificate(f"server.{kind}").read_text() for kind in ("crt", "key"))
+            (self.folder / "server.pem").write_text(pem)
 
     @property
     def url(self) -> str:
@@ -50,9 +55,7 @@ class Mongo(Server):
         if self.password:
             command += ["--auth"]
         if self.tls:
-            pem = self.folder / "server.pem"
-            pem.write_text("".join(certificate(f"server.{x}").read_text() for x in ("crt", "key")))
-            command += ["--tlsMode", "requireTLS", "--tlsCertificateKeyFile", pem]
+            command += ["--tlsMode", "requireTLS", "--tlsCertificateKeyFile", "server.pem"]
             command += ["--tlsCAFile", certificate("ca.crt")]
             command += ["--tlsAllowConnectionsWithoutCertificates"]
         return command
@@ -89,8 +92,8 @@ class ReplicaSet:
 
     def start(self) -> None:
         """Start the nodes that are not running, and wait until every one has joined."""
-        for node in self.nodes:
-            node.start()
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(Mongo.start, self.nodes))
         if not self._formed:
             members = [{"_id": i, "host": f"{HOST}:{n.port}"} for i, n in enumerate(self.nodes)]
             settings = {"electionTimeoutMillis": 3000, "heartbeatIntervalMillis": 500}

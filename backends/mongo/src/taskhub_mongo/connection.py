@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC
@@ -126,7 +127,7 @@ def _open(url: str) -> Database[Document]:
 
 def _translate(error: PyMongoError, url: str) -> Exception:
     # The full text of an error repeats the documents written, or describes the whole topology.
-    reason = str(error).partition(", full error")[0].partition(", Timeout:")[0]
+    reason = re.split(r", full error|, Timeout:| \(configured timeouts", str(error))[0]
     if isinstance(error, BulkWriteError):
         first = [*error.details["writeConcernErrors"], *error.details["writeErrors"]][0]
         reason, permanent = first["errmsg"], first["code"] in _PERMANENT

@@ -7,7 +7,6 @@ changed meanwhile. Only if that one falls short, or its reply is lost, is the ba
 
 from __future__ import annotations
 
-import random
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
@@ -19,6 +18,7 @@ from pymongo.errors import ConnectionFailure
 from taskhub.backend import (
     ENDINGS,
     MAX_RECORD,
+    NEVER,
     Claim,
     Counts,
     Hold,
@@ -32,9 +32,12 @@ from taskhub_mongo.connection import Connection, refused
 from taskhub_mongo.documents import LAPSE, LOWEST, ORDER, RUNNING, Document, being, expired
 from taskhub_mongo.signals import Receiver, Sender
 from taskhub_mongo.table import Keys
+from taskhub_mongo.turns import Turns
 
 _DUPLICATE_KEY = 11000
 _TICK = 0.001
+_PORTION = 100
+"""Documents in a rewriting statement, whose cost for each one grows with their number."""
 
 
 class MongoDB(Keys, Store):
@@ -44,6 +47,7 @@ class MongoDB(Keys, Store):
         self._connection = connection = Connection(url, namespace)
         self._jobs = connection.jobs
         self._sender, self._receiver = Sender(connection), Receiver(connection)
+        self._turns = Turns(connection)
 
     def address(self) -> str:
         return self._connection.url
@@ -62,29 +66,26 @@ class MongoDB(Keys, Store):
             self._sender.send({record.queue for record in records}, began)
 
     def claim(self, queue: str, limit: int, token: str, seconds: float) -> Claim:
-        if not limit:
+        if not limit:  # which to MongoDB means all
             return Claim([])
         with self._connection.use():
             while True:
-                began, now = time.monotonic(), self._now()
-                ready = {"queue": queue, "rank": {"$lte": LOWEST}, "at": {"$lte": now}}
-                # A negative limit asks for one reply only, which bounds it to 16 MB.
-                found = self._in_order(ready, limit=-limit, batch_size=limit)
-                if found and found[0]["rank"] == RUNNING:
-                    self._return_expired(queue, now)
-                    continue
-                next_due = self._next_due(queue, now) if len(found) < limit else None
+                self._turns.wait(queue)
+                began = time.monotonic()
+                found, now = self._ready(queue, limit)
+                backlog = len(found) == limit
+                next_due = None if backlog else self._next_due(queue, now)
+                holds = self._lease(found, {"rank": {"$gt": RUNNING}}, token, now + seconds)
+                raced = len(holds) < len(found)
+                self._turns.note(queue, time.monotonic() - began, backlog=backlog, raced=raced)
                 if not found:
                     return Claim([], next_due)
-                if holds := self._lease(found, being(State.QUEUED, now), token, now + seconds):
+                if holds:
                     break
-                # Rivals that all came straight back would only meet again over the same jobs.
-                time.sleep(random.uniform(0, 4) * min(time.monotonic() - began, 0.1))
         if (early := max(document["at"] for document in found) - (now - _TICK)) > 0:
             time.sleep(early)
-        if len(holds) < len(found):  # a rival took some, and more may be ready behind them
-            return Claim(holds, now)
-        return Claim(holds, min(next_due or now + seconds, now + seconds))
+        # After a race, more jobs may be ready behind those that the rival took.
+        return Claim(holds, now if raced else min(next_due or NEVER, now + seconds))
 
     def seize(
         self, queue: str, ids: Sequence[str], states: Collection[State], token: str, seconds: float
@@ -181,6 +182,17 @@ class MongoDB(Keys, Store):
     def _ids(self, ids: Sequence[str], query: Document) -> set[str]:
         return {document["_id"] for document in self._by_id(ids, query, ["_id"])}
 
+    def _ready(self, queue: str, limit: int) -> tuple[list[Document], float]:
+        """The first ready jobs, and the time by which they are."""
+        while True:
+            now = self._now()
+            query = {"queue": queue, "rank": {"$lte": LOWEST}, "at": {"$lte": now}}
+            # A negative limit asks for one reply only, which bounds it to 16 MB.
+            found = self._in_order(query, limit=-limit, batch_size=limit)
+            if not found or found[0]["rank"] != RUNNING:
+                return found, now
+            self._return_expired(queue, now)
+
     def _next_due(self, queue: str, now: float) -> float | None:
         """Each pass finds the first rank with something sooner, so there are seldom three."""
         soonest, span = None, {"$gt": now}
@@ -227,8 +239,8 @@ class MongoDB(Keys, Store):
     def _live(self, holds: Sequence[Hold], now: float) -> dict[str, Hold]:
         """The holds whose leases are live, by id."""
         ids = [hold.record.id for hold in holds]
-        found = self._by_id(ids, being(State.RUNNING, now), ["queue", "token"])
-        leases = {(d["_id"], d["queue"], d["token"]) for d in found}
+        found = self._by_id(ids, {}, ["queue", "token", "at"])
+        leases = {(d["_id"], d["queue"], d.get("token")) for d in found if d["at"] > now}
         return {
             h.record.id: h for h in reversed(holds) if (h.record.id, h.queue, h.token) in leases
         }
@@ -282,7 +294,7 @@ def _portions(new: dict[str, Document]) -> Iterator[list[str]]:
     total = 0
     for id, document in new.items():
         size = len(bson.encode(document))
-        if ids and total + size > MAX_RECORD:
+        if ids and (total + size > MAX_RECORD or len(ids) == _PORTION):
             yield ids
             ids, total = [], 0
         ids.append(id)

@@ -1,0 +1,103 @@
+"""URLs, passwords, TLS and replica sets."""
+
+from contextlib import closing, suppress
+from urllib.parse import quote
+
+import pytest
+
+from servers import HOST, free_port
+from servers.mongo import Mongo, ReplicaSet
+from taskhub.backend import ConfigError, Counts, Record, Unavailable
+from taskhub.testing.contract.kit import done, eventually
+from taskhub_mongo import MongoDB
+
+PASSWORD = "hunter2:/@é"
+
+
+@pytest.fixture(scope="module")
+def guarded():
+    with Mongo(password=PASSWORD, tls=True) as server:
+        yield server
+
+
+def failure(kind, url):
+    """The message of the error that a URL gives, in whose chain there is no password."""
+    with pytest.raises(kind) as caught, closing(MongoDB(url, "n")) as store:
+        store.now()
+    error = caught.value
+    while error:
+        assert "hunter" not in f"{error} {error!r}"
+        error = error.__cause__ or error.__context__
+    return str(caught.value)
+
+
+def test_a_password_and_a_private_ca(guarded):
+    with closing(MongoDB(guarded.url, "n")) as store:
+        store.put([Record("a", "q")])
+        assert store.counts() == {"q": Counts(queued=1)}
+
+
+def test_wrong_or_missing_credentials(guarded):
+    assert "Authentication failed" in failure(ConfigError, guarded.url.replace("ter2", "ter3"))
+    anonymous = guarded.url.replace(f"taskhub:{quote(PASSWORD, safe='')}@", "")
+    assert "requires authentication" in failure(ConfigError, anonymous)
+
+
+def test_certificates_are_verified_by_default(guarded):
+    url = f"{guarded.url.partition('tlsCAFile')[0]}tls=true&timeoutMS=2000"
+    assert "CERTIFICATE_VERIFY_FAILED" in failure(ConfigError, url)
+
+
+def test_an_unreachable_server():
+    address = f"{HOST}:{free_port()}"
+    assert address in failure(Unavailable, f"mongodb://me:hunter2@{address}/?timeoutMS=200")
+
+
+def test_a_frozen_server(guarded):
+    with closing(MongoDB(f"{guarded.url}&timeoutMS=1000", "n")) as store:
+        eventually(lambda: answers(store.now))
+        guarded.freeze()
+        try:
+            with pytest.raises(Unavailable):
+                store.claim("q", 1, "t", 60)
+        finally:
+            guarded.thaw()
+        eventually(lambda: answers(store.now))
+
+
+@pytest.mark.parametrize(
+    ("rest", "reason"),
+    [
+        ("me:hunter@2@{host}/db", "percent-encode"),
+        ("me:hunter/2@{host}/db", "percent-encode"),
+        ("me:hunter?2@{host}/db", "percent-encode"),
+        ("{host}/hunter@{host}", "percent-encode"),
+        ("{host}/db?tsl=true", "tsl"),
+        ("{host}/db?w=0", "confirm"),
+        ("{host}/db?tlsCAFile=missing.crt", "missing.crt"),
+        ("{host}/d$b", "database name"),
+    ],
+)
+def test_a_bad_url(rest, reason):
+    url = f"mongodb://{rest.format(host=f'{HOST}:{free_port()}')}"
+    assert reason in failure(ConfigError, url)
+
+
+def test_a_replica_set_keeps_jobs_leases_and_listeners_when_its_primary_dies():
+    with ReplicaSet() as servers, closing(MongoDB(servers.url, "n")) as store:
+        store.put([Record(id, "q") for id in "abc"])
+        [hold] = store.claim("q", 1, "t", 600).holds
+        with closing(store.listen(["quiet"])) as listener:
+            servers.kill_primary()
+            servers.primary()
+            assert set(listener.wait(60)) == {"quiet"}
+            assert store.counts() == {"q": Counts(queued=2, running=1)}
+            assert store.settle([done(hold)]) == [True]
+            listener.wait(0)
+            store.put([Record("d", "quiet")])
+            assert set(listener.wait(60)) == {"quiet"}
+
+
+def answers(call):
+    with suppress(Unavailable):
+        return call()
