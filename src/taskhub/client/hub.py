@@ -81,7 +81,7 @@ class Hub(Operations):
         self.scheduler = Schedules(self._app)
 
     @overload
-    def task(self, function: Callable[P, Coroutine[Any, Any, T]], /) -> AsyncTask[P, T]: ...  # type: ignore[overload-overlap]
+    def task(self, function: Callable[P, Coroutine[Any, Any, T]], /) -> AsyncTask[P, T]: ...
     @overload
     def task(self, function: Callable[P, T], /) -> Task[P, T]: ...
     @overload

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from taskhub.backend import Record, State
-from taskhub.backend.record import Failure
+from taskhub.backend.record import Failure, Step
 from taskhub.engine.connection import holder_of
 from taskhub.rules import steps
 from taskhub.rules.units import moment
@@ -90,9 +90,11 @@ class JobInfo(Struct, frozen=True, kw_only=True):
             body=record.body,
             codec=record.codec,
             group=record.member.job_id if record.member else None,
-            steps=[
-                f"{'catch' if step.handler else 'then'} {(step.handler or [step])[0].task or 'group'}"
-                for step in record.steps or ()
-            ],
+            steps=[_outline(step) for step in record.steps or ()],
             members=record.join.size if record.join else None,
         )
+
+
+def _outline(step: Step) -> str:
+    word, first = ("catch", step.handler[0]) if step.handler else ("then", step)
+    return f"{word} {first.task or 'group'}"

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from taskhub.backend import BATCH, Counts, Record, State
+from taskhub.backend import BATCH, Counts, Record, State, redact
 from taskhub.client.info import JobInfo
 from taskhub.client.job import Job, describe
 from taskhub.client.twins import twin
@@ -30,8 +30,27 @@ class Stats(dict[str, Counts]):
         return Counts()
 
 
+class Sample(NamedTuple):
+    jobs: list[JobInfo]
+    complete: bool
+    """Whether these are all the jobs in the state."""
+
+
 class Operations:
     _app: App
+
+    @property
+    def location(self) -> str:
+        """The backend's URL, with any password hidden."""
+        return redact(self._app.url)
+
+    @property
+    def namespace(self) -> str:
+        return self._app.namespace
+
+    def has_store(self) -> bool:
+        """False on a bare broker, where what needs state by key raises `Unsupported`."""
+        return self._app.has_store
 
     def job(self, id: str) -> Job[Any]:
         """The handle of a job. Raises `JobNotFound`."""
@@ -81,6 +100,21 @@ class Operations:
         )
         return describe(self._app, list(islice(records, offset - skip, offset - skip + limit)))
 
+    def sample(self, state: State | str, queue: str | None = None, *, size: int = BATCH) -> Sample:
+        """The first jobs of each queue, `size` at most, so that a long queue hides no other."""
+        state, size = _state(state), whole("size", size)
+        stats = self.stats() if queue is None else Stats()
+        # Short queues go first, and leave the rest of their shares to the long ones.
+        names = sorted(self._queues(queue, state, stats), key=lambda q: getattr(stats[q], state, 0))
+        records: list[Record] = []
+        complete = True
+        for index, name in enumerate(names):
+            share = (size - len(records)) // (len(names) - index)
+            found = repair.browse(self._app, name, state, 0, min(share + 1, BATCH))
+            records += islice(found, share)
+            complete &= next(found, None) is None
+        return Sample(describe(self._app, records), complete)
+
     def retry(
         self,
         queue: str | None = None,
@@ -88,15 +122,20 @@ class Operations:
         ids: Sequence[str] | None = None,
         task: str | None = None,
         error: str | None = None,
+        where: Callable[[JobInfo], bool] | None = None,
         on_progress: OnProgress | None = None,
     ) -> int:
         """Run the failed jobs that match again, a batch at a time, and say how many there were."""
+        named = _matcher(task, error)
+
+        def match(record: Record) -> bool:
+            return named(record) and (where is None or where(JobInfo.of(record, State.FAILED)))
 
         def each(name: str) -> Iterable[int]:
             act = partial(repair.retry, self._app, name)
             if ids is not None:
                 return map(act, batches(ids))
-            return repair.in_bulk(self._app, name, State.FAILED, _matcher(task, error), act)
+            return repair.in_bulk(self._app, name, State.FAILED, match, act)
 
         return _total(map(each, self._queues(queue, State.FAILED)), on_progress)
 
@@ -131,11 +170,12 @@ class Operations:
 
     ajob, astats, apaused, ajobs = twin(job), twin(stats), twin(paused), twin(jobs)
     aretry, apurge, aworkers, aactivity = twin(retry), twin(purge), twin(workers), twin(activity)
+    asample, ahas_store = twin(sample), twin(has_store)
 
-    def _queues(self, queue: str | None, state: State) -> list[str]:
+    def _queues(self, queue: str | None, state: State, stats: Stats | None = None) -> list[str]:
         if queue is not None:
             return [label("queue", queue)]
-        queues = set(self.stats())
+        queues = set(self.stats() if stats is None else stats)
         if state in (State.SUCCEEDED, State.CANCELLED):
             queues.update(presence.known_queues(self._app.connection))
         # A job that a group has failed is among the chores, which otherwise are not users' jobs.

@@ -107,7 +107,7 @@ class Queue:
         return self._app.connection.backend.counts().get(self.name, Counts())
 
     def pause(self) -> None:
-        """Once this returns, nobody claims from the queue, for tasks or messages, until `resume`."""
+        """Once this returns, nobody claims a job or a message from the queue until `resume`."""
         pausing.set_paused(self._app.connection, self.name, True)
 
     def resume(self) -> None:

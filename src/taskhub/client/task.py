@@ -80,7 +80,7 @@ class AsyncTask(Task[P, R]):
 
 class Decorator(Protocol):
     @overload
-    def __call__(self, function: Callable[P, Coroutine[Any, Any, T]], /) -> AsyncTask[P, T]: ...  # type: ignore[overload-overlap]
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, T]], /) -> AsyncTask[P, T]: ...
     @overload
     def __call__(self, function: Callable[P, T], /) -> Task[P, T]: ...
 

@@ -36,7 +36,7 @@ Rewrite = Callable[[str, bytes | None], tuple[bytes | None, float | None]]
 
 class Connection:
     def __init__(self, broker: Broker, store: Store | None = None) -> None:
-        self.url, self.store_url = broker.address(), store and store.address()
+        self.url, self.store_url = broker.address(), store.address() if store else None
         self.backend = Paired(broker, store) if store else broker
         self.has_store = isinstance(self.backend, Store)
         self.has_table = isinstance(self.backend, Table)

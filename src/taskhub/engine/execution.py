@@ -110,7 +110,6 @@ def _call(task: Definition, job: RunningJob) -> Any:
 
 
 async def _through_middleware(app: App, task: Definition, job: RunningJob) -> Any:
-    value = None
     async with AsyncExitStack() as stack:
         for wrap in app.middleware:
             if isinstance(manager := wrap(job), AbstractAsyncContextManager):
@@ -118,8 +117,8 @@ async def _through_middleware(app: App, task: Definition, job: RunningJob) -> An
             else:
                 stack.enter_context(manager)
         returned = task.function(*job.args, **job.kwargs)  # type: ignore[misc]
-        value = await returned if inspect.iscoroutine(returned) else returned
-    return value
+        return await returned if inspect.iscoroutine(returned) else returned
+    return None  # a middleware has swallowed the task's exception
 
 
 def _is_async(middleware: Any) -> bool:
@@ -146,7 +145,7 @@ def _success(app: App, task: Definition, record: Record, value: Any) -> Report:
 
 
 def _clip(text: str) -> str:
-    """Both ends of a long text, since a traceback has its cause at one and its error at the other."""
+    """Both ends of a long text, since a traceback has its cause first and its error last."""
     if len(text) > MAX_TEXT:
         text = f"{text[: MAX_TEXT // 2]}\n[...]\n{text[-MAX_TEXT // 2 :]}"
     return printable(text)

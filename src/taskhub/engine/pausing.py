@@ -12,10 +12,11 @@ FRESH = 0.5
 _KEY = "paused"
 
 
-def paused(connection: Connection, within: float = FRESH) -> frozenset[str]:
-    """The paused queues, as they were at most `within` seconds ago."""
+def paused(connection: Connection, within: float | None = None) -> frozenset[str]:
+    """The paused queues, as they were at most `within` (else `FRESH`) seconds ago."""
     read, queues = connection.paused
-    if connection.has_store and (now := time.monotonic()) - read >= within:
+    now = time.monotonic()
+    if connection.has_store and now - read >= (FRESH if within is None else within):
         queues = _decode(connection.get([_KEY])[0])
         connection.paused = now, queues
     return queues
@@ -29,7 +30,7 @@ def set_paused(connection: Connection, queue: str, on: bool) -> None:
         return msgpack.encode(sorted(queues)) if queues else None, None
 
     connection.update([_KEY], rewrite)
-    time.sleep(FRESH + 0.05)
+    time.sleep(1.1 * FRESH)
 
 
 def _decode(value: bytes | None) -> frozenset[str]:

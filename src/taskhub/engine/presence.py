@@ -56,7 +56,7 @@ class Activity(Struct, frozen=True):
 
 
 def announce(connection: Connection, name: str, info: WorkerInfo | None) -> None:
-    value, until = info and msgpack.encode(info), connection.clock.now() + 5 * INTERVAL
+    value, until = msgpack.encode(info) if info else None, connection.clock.now() + 5 * INTERVAL
     connection.update([f"worker/{name}"], lambda key, old: (value, until))
 
 
@@ -87,7 +87,7 @@ def activity(connection: Connection) -> list[Activity]:
 
 
 def remember_queues(connection: Connection, queues: Collection[str]) -> None:
-    """Backends count only queues with jobs to do, so workers list those that may have ended ones."""
+    """Backends count only queues with jobs to do, so workers list all those that they serve."""
     connection.swap([Change(f"queue/{queue}", None, b"1") for queue in queues])
 
 

@@ -41,6 +41,9 @@ def retry(app: App, queue: str, ids: Sequence[str]) -> int:
             for part in batches(range(join.size)):
                 _retry_members(app, [steps.member_id(join, index) for index in part])
         lifecycle.revive(hold.record, connection.clock.now())
+    # Here, since a bulk retry may come to a member before it comes to the member's group.
+    members = [hold.record.member for hold in holds if hold.record.id not in refused]
+    joins.reopen(connection, [member for member in members if member])
     settled = zip(holds, connection.settle(holds), strict=True)
     return sum(done and hold.record.id not in refused for hold, done in settled)
 
@@ -80,7 +83,6 @@ def in_bulk(
 def _retry_members(app: App, ids: list[str]) -> None:
     connection = app.connection
     failed = [r for r in connection.lookup(ids) if r and r.state is State.FAILED]
-    joins.reopen(connection, [record.member for record in failed if record.member])
     for queue, records in group_by(failed, lambda record: record.queue).items():
         retry(app, queue, [record.id for record in records])
 

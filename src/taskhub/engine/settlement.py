@@ -79,7 +79,8 @@ def cancel(app: App, ids: Sequence[str], hint: str | None = None) -> list[str]:
 
     A running job's lease is taken from it, which its worker soon notices, and stops it.
     """
-    connection, cancelled = app.connection, []
+    connection = app.connection
+    cancelled: list[str] = []
     while ids:
         found = [r for r in connection.lookup(ids, hint) if r and r.state not in ENDED]
         running = {record.id for record in found if record.state is State.RUNNING}

@@ -66,5 +66,6 @@ class Watcher:
         for hint, entries in group_by(self._waiting.copy().items(), lambda e: e[1][1]).items():
             records = self._lookup([id for _, (id, _) in entries], hint or None)
             for (tell, _), record in zip(entries, records, strict=True):
-                if (record is None or record.state in ENDED) and self._waiting.pop(tell, None):
+                over = record is None or record.state in ENDED
+                if over and self._waiting.pop(tell, None) is not None:
                     tell(record)

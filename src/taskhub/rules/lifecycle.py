@@ -35,7 +35,7 @@ def state_of(record: Record, now: float) -> State | None:
 def succeed(
     record: Record, result: Value | None, more: list[Step] | None, keep: float, now: float
 ) -> list[Record]:
-    """End the job, or go on to `more` and its remaining steps. Returns the jobs that this starts."""
+    """End the job, or go on to `more` and its remaining steps. Returns the jobs to start."""
     if more:
         if record.depth >= steps.MAX_DEPTH:
             message = f"the job returned another call {steps.MAX_DEPTH} times, the depth limit"

@@ -346,6 +346,11 @@ class Memory(SQLite):
         folder = tempfile.mkdtemp(prefix="taskhub-")
         super().__init__(f"sqlite:///{quote(folder)}/memory.db?synchronous=off", namespace)
         self._remove = weakref.finalize(self, _remove, folder, os.getpid())
+        self.skew = 0.0
+        """Seconds that its clock is ahead, so that tests can skip time."""
+
+    def _clock(self) -> float:
+        return time.time() + self.skew
 
     def close(self) -> None:
         super().close()

@@ -1,1 +1,5 @@
-"""Test support: the contract suite for backends, and fixtures for apps."""
+"""For testing your tasks (`Sandbox`) and your backends (`taskhub.testing.contract`)."""
+
+from taskhub.testing.sandbox import Sandbox
+
+__all__ = ["Sandbox"]

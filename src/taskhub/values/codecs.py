@@ -34,7 +34,7 @@ def _only_bytes(value: Any) -> bytes:
     raise TypeError("the raw codec carries one bytes value and nothing else")
 
 
-_SCALARS = frozenset({int, str, bool, NoneType})
+_SCALARS: frozenset[type] = frozenset({int, str, bool, NoneType})
 _BUILT_IN = {
     "json": Codec(msgspec.json.Encoder().encode, msgspec.json.Decoder().decode, exact=_SCALARS),
     "msgpack": Codec(

@@ -13,10 +13,7 @@ MAX_NESTING = 100
 def too_deep(plain: object) -> bool:
     """Whether plain data nests past the limit. Goes level by level, at the speed of C."""
     level = [plain]
-    for _ in range(MAX_NESTING + 1):
-        if not (level := gc.get_referents(*level)):
-            return False
-    return True
+    return all(level := gc.get_referents(*level) for _ in range(MAX_NESTING + 1))
 
 
 def change(sent: Any, arrived: Any) -> str | None:
@@ -26,7 +23,7 @@ def change(sent: Any, arrived: Any) -> str | None:
     return _change(sent, arrived)
 
 
-def _plain(value: object) -> bool:
+def _plain(value: Any) -> bool:
     """Whether it is made of exact built-in types: `==` cannot tell an IntEnum from an int."""
     try:
         marshal.dumps(value)

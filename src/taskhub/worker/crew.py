@@ -51,7 +51,7 @@ class Crew:
     def dispatch(self, runs: list[Run]) -> list[Run]:
         """Give jobs to runners, and return those that there is no room for."""
         now = self.last_active = time.monotonic()
-        if any([run.record.strikes >= lifecycle.SUSPECT for run in runs]):
+        if any(run.record.strikes >= lifecycle.SUSPECT for run in runs):
             runs = self._isolate(runs, now)
         if not self._boot.coroutines:
             return self._share(runs, 0, now)

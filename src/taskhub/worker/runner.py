@@ -10,7 +10,6 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec import msgpack
@@ -59,11 +58,9 @@ def main(descriptors: list[int], app: App | None) -> None:
 
     signal.signal(signal.SIGUSR2, on_signal)
     with capturing(), suppress(SystemExit, EOFError, BrokenPipeError):
-        for work in (
-            partial(_obey, ends.interrupts, slots[1:], loop),
-            *(s.serve for s in slots[1:]),
-        ):
-            threading.Thread(target=work, daemon=True).start()
+        threading.Thread(target=_obey, args=(ends.interrupts, slots[1:], loop), daemon=True).start()
+        for slot in slots[1:]:
+            threading.Thread(target=slot.serve, daemon=True).start()
         outlet.send(Started())
         slots[0].serve()
     atexit._run_exitfuncs()

@@ -10,10 +10,13 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from taskhub import Fixed, Hub
 from taskhub.backend import Broker, Listener
+from taskhub.testing.contract.harness import Trail, Workers
 from taskhub.testing.contract.target import KINDS, Location, Target
 
 
@@ -121,3 +124,30 @@ def sorting_store(backend: Broker) -> Broker:
 def queue_only(backend: Broker) -> Broker:
     """A broker that is no store, and has been given none."""
     return backend
+
+
+@pytest.fixture
+def make_hub(location: Location, monkeypatch: pytest.MonkeyPatch) -> Iterator[Callable[..., Hub]]:
+    """Makes hubs on the same jobs, as separate programs would. Retries do not wait."""
+    monkeypatch.delenv("TASKHUB_STORE", raising=False)
+    where = {"url": location.url, "store": location.store_url, "namespace": location.namespace}
+    with ExitStack() as stack:
+        yield lambda **options: stack.enter_context(
+            Hub(**where, **{"backoff": Fixed(0), **options})
+        )
+
+
+@pytest.fixture
+def hub(make_hub: Callable[..., Hub]) -> Hub:
+    return make_hub()
+
+
+@pytest.fixture
+def trail(tmp_path: Path) -> Trail:
+    return Trail(tmp_path)
+
+
+@pytest.fixture
+def workers(trail: Trail) -> Iterator[Workers]:
+    with closing(Workers(trail)) as started:
+        yield started

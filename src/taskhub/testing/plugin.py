@@ -1,0 +1,16 @@
+"""The pytest fixture for users' own tests, found by entry point."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+
+import pytest
+
+from taskhub import Hub
+from taskhub.testing.sandbox import Sandbox
+
+
+@pytest.fixture
+def taskhub_sandbox() -> Iterator[Callable[[Hub], Sandbox]]:
+    """`taskhub_sandbox(hub)` puts the hub in a `Sandbox` until the test ends."""
+    with ExitStack() as stack:
+        yield lambda hub: stack.enter_context(Sandbox(hub))

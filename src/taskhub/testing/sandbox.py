@@ -1,0 +1,47 @@
+"""A hub cut off from its server, with a clock that can be moved."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from taskhub.client.hub import Hub
+from taskhub.engine import deploys
+from taskhub.engine.inline import run_pending
+from taskhub.rules.units import Duration, seconds
+
+
+class Sandbox:
+    """Inside `with`, the hub uses an empty `memory://` database in place of its own."""
+
+    def __init__(self, hub: Hub) -> None:
+        self.hub, self._app = hub, hub._app
+
+    def __enter__(self) -> Self:
+        app = self._app
+        self._saved, app.opened = (app.url, app.store, app.opened), None
+        app.bind("memory://", None, app.namespace)
+        self._backend: Any = app.connection.backend
+        deploys.sync(app)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._app.close()
+        self._app.url, self._app.store, self._app.opened = self._saved
+
+    def now(self) -> datetime:
+        return datetime.fromtimestamp(self._backend.now(), UTC)
+
+    def advance(self, duration: Duration) -> int:
+        """Move the clock forward, running each job, retry and tick when its time comes.
+
+        Returns the number of attempts. Only the queue's clock moves, not `time.time()`.
+        """
+        end, total = self._backend.now() + seconds("duration", duration), 0
+        while True:
+            attempts, due = run_pending(self._app, None)
+            total += attempts
+            if (now := self._backend.now()) >= end:
+                return total
+            self._backend.skew += max(min(due or end, end) - now, 0) + 1e-4
+            self._app.connection.clock.sync()
