@@ -49,6 +49,8 @@ class Failure(Struct, frozen=True, omit_defaults=True, tag="failure"):
     traceback: str = ""
     job_id: str = ""
     task: str = ""
+    kind: str = ""
+    """The exception's class with its module, if the task raised one."""
 
     def __str__(self) -> str:
         return ": ".join(filter(None, (self.error, self.message)))

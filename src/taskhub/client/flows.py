@@ -42,6 +42,10 @@ class Flow(Plan, Generic[R]):
         """If any step so far fails for good, run `handler` with the `Failure` as a new job."""
         return self._followed_by([Step(handler=as_flow(self._app, handler)._steps(piped=True))])
 
+    def check(self) -> None:
+        """Raise `Invalid` now for arguments that `enqueue` would refuse. Nothing is stored."""
+        self._guarded()
+
     def enqueue(self) -> Job[R]:
         return enqueue(self._app, [self._guarded()])[0]
 

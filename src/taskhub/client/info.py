@@ -39,6 +39,8 @@ class JobInfo(Struct, frozen=True, kw_only=True):
     enqueued_at: datetime | None
     due_at: datetime | None
     """When a scheduled job may start. None for one that waits for a limit."""
+    ready_at: datetime | None = None
+    """Since when a queued job has been free to start."""
     started_at: datetime | None
     ended_at: datetime | None
     headers: dict[str, str]
@@ -84,6 +86,7 @@ class JobInfo(Struct, frozen=True, kw_only=True):
             worker=worker or None,
             enqueued_at=moment(record.enqueued),
             due_at=moment(record.due) if state is State.SCHEDULED and not record.parked else None,
+            ready_at=moment(record.due) if state is State.QUEUED else None,
             started_at=moment(started),
             ended_at=moment(record.ended),
             headers=record.headers or {},

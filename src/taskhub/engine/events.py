@@ -29,6 +29,7 @@ class Event(Struct, frozen=True):
     job_id: str
     task: str
     queue: str
+    """Empty for a group."""
     attempt: int
     state: State
     """The job's state now: SCHEDULED if it will be retried, QUEUED if it has a further step."""
@@ -46,6 +47,7 @@ class Draft(Struct, frozen=True):
     id: str
     task: str
     queue: str
+    """Empty for a group."""
     priority: int
     body: bytes
     headers: dict[str, str]

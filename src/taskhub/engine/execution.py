@@ -77,7 +77,10 @@ def failure_of(error: BaseException) -> Report:
         frames = frames.tb_next
     described = traceback.TracebackException(type(error), error, frames)
     failure = Failure(
-        type(error).__name__, _clip(str(described)), _clip("".join(described.format()))
+        type(error).__name__,
+        _clip(str(described)),
+        _clip("".join(described.format())),
+        kind=class_name(type(error)),
     )
     if isinstance(error, Retry):
         try:

@@ -13,6 +13,7 @@ from taskhub.engine.tasks import Definition
 from taskhub.rules import lifecycle
 from taskhub.rules.limits import Limit
 from taskhub.rules.policy import Policy
+from taskhub.rules.steps import CHORES
 
 _NO_POLICY = Policy()
 
@@ -106,7 +107,7 @@ class Run(Struct, gc=False):
             outcome,
             record.id,
             self.task,
-            self.hold.queue,
+            "" if self.hold.queue == CHORES else self.hold.queue,
             self.attempt,
             State.CANCELLED if outcome is Outcome.CANCELLED else state,
             None if outcome is Outcome.SUCCEEDED else record.error,

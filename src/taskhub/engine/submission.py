@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from taskhub.backend import MAX_MESSAGE, Record, new_id
+from taskhub.backend import MAX_MESSAGE, Record, group_by, new_id
 from taskhub.backend.record import Step
 from taskhub.engine import joins, unique
 from taskhub.engine.app import App
@@ -39,8 +39,7 @@ class Submission:
             self.jobs.append(job)
             self.records.append(job)
         if app.enqueue_hooks:
-            for record in self.records:
-                _offer(app, record)
+            _offer(app, self.jobs, {}, group_by(self.records, _group_of))
 
     def store(self) -> dict[str, str]:
         """Returns, for each job that was a duplicate, the id of the one that it duplicates."""
@@ -78,9 +77,18 @@ def check(has_store: bool, steps: list[Step], first: bool = True, whole: bool = 
                 check(has_store, part, first=False)
 
 
-def _offer(app: App, record: Record) -> None:
-    headers = dict(record.headers or {})
-    draft = Draft(record.id, record.task, record.queue, record.priority, record.body, headers)
-    for hook in app.enqueue_hooks:
-        hook(draft)
-    record.headers = check_headers("headers", headers) or None
+def _offer(
+    app: App, records: list[Record], inherited: dict[str, str], members: dict[str, list[Record]]
+) -> None:
+    """A group goes before its members, so that they inherit the headers that hooks give it."""
+    for record in records:
+        headers, queue = inherited | (record.headers or {}), "" if record.join else record.queue
+        draft = Draft(record.id, record.task, queue, record.priority, record.body, headers)
+        for hook in app.enqueue_hooks:
+            hook(draft)
+        record.headers = check_headers("headers", headers) or None
+        _offer(app, members.get(record.id, []), headers, members)
+
+
+def _group_of(record: Record) -> str:
+    return record.member.job_id if record.member else ""
