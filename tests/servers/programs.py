@@ -28,7 +28,8 @@ def install(
     search = [*folders, os.environ.get("PATH", os.defpath), str(CACHE / program / "bin")]
 
     def find() -> str | None:
-        return shutil.which(program, path=os.pathsep.join(search))
+        with _alone():  # or it could find one that is half installed
+            return shutil.which(program, path=os.pathsep.join(search))
 
     reasons = []
     if conda_forge and not find():
