@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from servers import HOST, free_port
 from servers.redis import Redis, certificate, until
 from taskhub.backend import Change, ConfigError, Counts, FormatError, State, Unavailable, pack
-from taskhub.engine.plugins import open_backend
+from taskhub.plugins import open_backend
 from taskhub.testing.contract.kit import (
     LONG,
     PAST,

@@ -10,7 +10,7 @@ import pytest
 from servers import HOST
 from servers.redis import Cluster, Redis, Sentinel, until
 from taskhub.backend import ConfigError, Counts, Unavailable
-from taskhub.engine.plugins import open_backend
+from taskhub.plugins import open_backend
 from taskhub.testing.contract.kit import Q, changed, done, expect_signal, ids, job, ready, running
 
 BACKEND_CONTRACT = "basics leases model order reports settling store table wakeups"

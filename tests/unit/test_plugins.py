@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from entry_points import declare
-from taskhub.engine import plugins
+from taskhub import plugins
 from taskhub.errors import ConfigError
 from taskhub.sqlite import SQLite
 

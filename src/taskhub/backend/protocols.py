@@ -123,6 +123,7 @@ class Broker(Protocol):
         has run out is ready again, in its old place, with 1 added to `lapses`. To bound memory a
         claim may stop early, after some megabytes, but it is empty only if nothing is ready.
 
+        A claimed record's `state` is QUEUED or RUNNING; the core sets it anew before it settles.
         A stored message that is not a record comes back as a plain message with that body.
         """
 

@@ -24,9 +24,9 @@ from taskhub.backend import (
 from taskhub.engine.clock import Clock
 from taskhub.engine.outbox import Outbox
 from taskhub.engine.pairing import Paired
-from taskhub.engine.plugins import open_backend
 from taskhub.engine.watcher import Watcher
 from taskhub.errors import ConfigError, Unsupported
+from taskhub.plugins import open_backend
 
 T = TypeVar("T")
 
@@ -38,6 +38,7 @@ class Connection:
     def __init__(self, broker: Broker, store: Store | None = None) -> None:
         self.url, self.store_url = broker.address(), store.address() if store else None
         self.backend = Paired(broker, store) if store else broker
+        self._parts = [broker, store] if store else [broker]
         self.has_store = isinstance(self.backend, Store)
         self.has_table = isinstance(self.backend, Table)
         self.has_reports = isinstance(self.backend, Reports)
@@ -67,6 +68,12 @@ class Connection:
         self.outbox.close()
         self.watcher.close()
         self.backend.close()
+
+    def need_existing(self) -> None:
+        """For those who only look. A backend that creates its data on first use has `exists`."""
+        for part in self._parts:
+            if hasattr(part, "exists") and not part.exists():
+                raise ConfigError(f"there is no database at {redact(part.address())}")
 
     def need_store(self, feature: str) -> None:
         if not self.has_store:

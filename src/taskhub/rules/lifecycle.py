@@ -67,9 +67,14 @@ def fail_attempt(
     """Wait out the backoff, or fail for good after the last attempt."""
     if record.attempts >= policy.attempts:
         fail(record, failure, now)
-    else:
-        record.error = _signed(failure, record)
-        postpone(record, now + (policy.wait(record.attempts) if delay is None else delay))
+        return
+    try:
+        delay = policy.wait(record.attempts) if delay is None else delay
+    except Exception as error:
+        delay = Policy().wait(record.attempts)
+        failure = replace(failure, message=f"{failure.message} (and its backoff raised {error!a})")
+    record.error = _signed(failure, record)
+    postpone(record, now + delay)
 
 
 def fail(record: Record, failure: Failure, now: float) -> None:

@@ -36,16 +36,10 @@ class Policy(Struct, frozen=True):
         return self.retry_on is None or any(kind in self.retry_on for kind in kinds)
 
     def wait(self, attempt: int) -> float:
-        """Seconds to wait after this attempt. A backoff that is itself broken loses no job."""
-        try:
-            terms = self.backoff or _DEFAULT_BACKOFF
-            backoff: Backoff = terms if callable(terms) else Exponential(*terms)
-            return seconds("backoff", backoff(attempt))
-        except Exception:
-            import logging
-
-            logging.getLogger("taskhub").exception("the backoff failed, so the default is used")
-            return _DEFAULT_BACKOFF(attempt)
+        """Seconds to wait after this attempt. A user's function may raise anything."""
+        terms = self.backoff or _DEFAULT_BACKOFF
+        backoff: Backoff = terms if callable(terms) else Exponential(*terms)
+        return seconds("backoff", backoff(attempt))
 
 
 RUNNING = frozenset(Policy.__struct_fields__)

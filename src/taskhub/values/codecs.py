@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from taskhub.engine.plugins import load
 from taskhub.errors import Invalid
+from taskhub.plugins import load
 
 
 class Codec(msgspec.Struct, frozen=True):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from taskhub import plugins
 from taskhub.backend import Broker, ConfigError, Reports, Store, Table
-from taskhub.engine import plugins
 
 KINDS = frozenset({"reports", "table", "store", "sorting_store", "queue_only"})
 
