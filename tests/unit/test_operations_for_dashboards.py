@@ -39,6 +39,17 @@ def test_retry_takes_a_test_of_each_job(hub):
     assert [job.status() for job in jobs] == ["failed", "queued", "failed"]
 
 
+def test_a_listed_job_has_its_log(hub):
+    @hub.task
+    def divide():
+        print("dividing")
+        return 1 / 0
+
+    divide.enqueue()
+    hub.run_pending()
+    assert "dividing" in hub.jobs("failed")[0].log
+
+
 def test_retrying_everything_makes_nested_groups_wait_for_their_members(hub):
     broken = True
 
