@@ -36,8 +36,6 @@ class JobInfo(Struct, frozen=True, kw_only=True):
     """The last one, even if a later attempt succeeded."""
     progress: Progress | None
     log: str
-    log: str = ""
-    """As `Job.log`, which a bare broker cannot give for another process's job."""
     worker: str | None
     enqueued_at: datetime | None
     due_at: datetime | None
@@ -86,7 +84,6 @@ class JobInfo(Struct, frozen=True, kw_only=True):
             crashes=record.crashes,
             failure=record.error,
             progress=record.progress and Progress(*record.progress),
-            log=record.log,
             log=record.log,
             worker=worker or None,
             enqueued_at=moment(record.enqueued),
