@@ -1,0 +1,3 @@
+from taskhub import Fixed, Hub
+
+hub = Hub(backoff=Fixed(0))

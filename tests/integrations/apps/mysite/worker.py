@@ -1,0 +1,4 @@
+from mysite.jobs import hub
+from taskhub.integrations.django import setup
+
+setup(hub)

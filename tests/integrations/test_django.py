@@ -1,0 +1,59 @@
+"""A real project, with a real worker. Django is only ever loaded in other processes."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from servers import conda
+
+HERE = Path(__file__).parent
+
+
+def test_only_committed_transactions_enqueue(site):
+    site.python("-m", "checkout")
+    site.burst("mysite.worker:hub")
+    items = [site.hub.job(info.id).result(0) for info in site.hub.jobs("succeeded")]
+    assert sorted(items) == ["committed", "no transaction"]
+    assert site.hub.stats()["default"].total == 0
+
+
+def test_a_connection_is_reused_until_it_is_stale(site):
+    with site.worker("mysite.worker:hub"):
+        for task in ("shop.tasks.use_connection", "shop.tasks.ause_connection"):
+            calls = [site.hub.call(task, [expire]) for expire in (False, True, False)]
+            assert [call.enqueue().result(120) for call in calls] == [1, 2, 1]
+
+
+def test_a_forked_runner_leaves_its_parents_connection_alone(site):
+    script = """
+from mysite.worker import hub
+from shop.tasks import use_connection
+use_connection()
+job = use_connection.enqueue()
+hub.worker(processes=1).run(burst=True)
+assert (job.result(0), use_connection()) == (1, 2)
+"""
+    site.python("-c", script)
+
+
+def test_the_tasks_backend_on_django_6(tmp_path):
+    """Its cases need Python 3.12, so they get an environment of their own."""
+    uv, python = find_uv_bin(), tmp_path / "env/bin/python"
+    packages = ["--editable", HERE.parents[1], "django>=6", "pytest", "pytest-timeout"]
+    subprocess.run([uv, "venv", "--python", _newer_python(), tmp_path / "env"], check=True)
+    subprocess.run([uv, "pip", "install", "--python", python, *packages], check=True)
+    options = [f"--confcutdir={HERE}", f"--basetemp={tmp_path}/cases", "-pno:cacheprovider"]
+    subprocess.run([python, "-m", "pytest", *options, HERE / "django_tasks_cases.py"], check=True)
+
+
+def _newer_python():
+    if sys.version_info >= (3, 12):
+        return sys.executable
+    # pyenv's own come first, since its shims on PATH refuse to run a version that is not selected.
+    for name in ("python3.12", "python3.13", "python3.14"):
+        if found := next(Path.home().glob(f".pyenv/versions/*/bin/{name}"), shutil.which(name)):
+            return found
+    return conda("python3.12", "python=3.12") / "bin/python"
