@@ -1,0 +1,64 @@
+"""Workers' activity, summed into the columns that the templates draw."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from taskhub import Activity
+
+COLUMNS = 60
+MINUTES, HOUR = 600, 3600
+
+
+@dataclass(slots=True)
+class Column:
+    succeeded: int = 0
+    failed: int = 0
+    waited: float = 0.0
+
+    @property
+    def attempts(self) -> int:
+        return self.succeeded + self.failed
+
+    @property
+    def wait(self) -> float:
+        return self.waited / self.attempts if self.attempts else 0.0
+
+
+class History:
+    """The last `span` seconds, in columns of `step` seconds."""
+
+    def __init__(self, activity: Iterable[Activity], span: int) -> None:
+        self.span, self.step = span, span // COLUMNS
+        first = int(time.time()) // self.step - COLUMNS + 1
+        self.queues: dict[str, list[Column]] = {}
+        self._all = _blank()
+        for bucket in activity:
+            # The server's clock may be ahead of ours.
+            if (index := min(int(bucket.start.timestamp()) // self.step - first, COLUMNS - 1)) < 0:
+                continue
+            for queue, tally in bucket.queues.items():
+                if queue not in self.queues:
+                    self.queues[queue] = _blank()
+                for column in (self.queues[queue][index], self._all[index]):
+                    column.succeeded += tally.succeeded
+                    column.failed += tally.failed
+                    column.waited += tally.waited
+
+    def columns(self, queue: str | None) -> list[Column]:
+        return self._all if queue is None else self.queues.get(queue) or _blank()
+
+
+def ceiling(value: float) -> float:
+    """A round number for the top of an axis."""
+    if value <= 0:
+        return 1
+    unit = 10.0 ** math.floor(math.log10(value))
+    return next(step * unit for step in (1, 2, 4, 6, 8, 10) if step * unit >= value)
+
+
+def _blank() -> list[Column]:
+    return [Column() for _ in range(COLUMNS)]

@@ -1,0 +1,137 @@
+"""What each page reads. These are plain functions, which Starlette runs on threads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from taskhub import Hub, Invalid, JobInfo, JobNotFound, State, TaskhubError
+from taskhub.dashboard import charts, workflow
+from taskhub.dashboard.rendering import hub_of, render
+from taskhub.dashboard.selection import SAMPLE, Selection, by_error, in_order, title
+from taskhub.dashboard.text import pretty
+
+T = TypeVar("T")
+
+PAGE = 50
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    rows: Sequence[T]
+    offset: int
+    total: int
+    size: int = PAGE
+
+
+def overview(request: Request) -> Response:
+    hub, queue = hub_of(request), Selection.of(request).queue
+    stats, store = hub.stats(), hub.has_store()
+    span = charts.HOUR if request.query_params.get("span") == "hour" else charts.MINUTES
+    history = charts.History(hub.activity() if store else [], span)
+    # A queue that has drained has no counts, and should not vanish while someone watches it.
+    queues = {name: stats[name] for name in sorted({*stats, *history.queues})}
+    return render(
+        request,
+        "overview",
+        queue=queue,
+        counted=[stats[queue]] if queue else stats.values(),
+        page=_page(request, list(queues.items())),
+        history=history,
+        paused=hub.paused(),
+        served={name for worker in hub.workers() for name in worker.queues} if store else None,
+        store=store,
+    )
+
+
+def jobs(request: Request) -> Response:
+    hub, selection = hub_of(request), Selection.of(request)
+    stats, store = hub.stats(), hub.has_store()
+    state = request.query_params.get("state", State.QUEUED if store else State.FAILED)
+    listed = store or state == State.FAILED
+    read, complete = hub.sample(state, selection.queue, size=SAMPLE) if listed else ([], True)
+    return render(
+        request,
+        "jobs",
+        state=state,
+        selection=selection,
+        counted=[stats[selection.queue]] if selection.queue else stats.values(),
+        queues={*stats, *(job.queue for job in read), selection.queue},
+        tasks={*map(title, read), selection.task},
+        page=listed and _page(request, in_order(filter(selection.matches, read), State(state))),
+        read=None if complete else len(read),
+    )
+
+
+def failures(request: Request) -> Response:
+    hub, queue = hub_of(request), Selection.of(request).queue
+    read, complete = hub.sample(State.FAILED, queue, size=SAMPLE)
+    return render(
+        request,
+        "failures",
+        queue=queue,
+        page=_page(request, by_error(in_order(read, State.FAILED), queue)),
+        read=None if complete else len(read),
+    )
+
+
+def job(request: Request) -> Response:
+    hub, id = hub_of(request), request.query_params.get("id", "").strip()
+    if not hub.has_store():
+        info = _among_failed(hub, id, Selection.of(request).queue)
+        return render(request, "job", job=info, tree=workflow.Node(info), result=None, store=False)
+    info, offset = hub.job(id).info(), _offset(request)
+    members = hub.job(id).members(offset, PAGE) if info.members else []
+    return render(
+        request,
+        "job",
+        job=info,
+        tree=workflow.tree(hub, info, members),
+        page=Page(members, offset, info.members or 0),
+        result=_result(hub, id) if info.state is State.SUCCEEDED else None,
+        store=True,
+    )
+
+
+def schedules(request: Request) -> Response:
+    soonest = sorted(hub_of(request).scheduler.list(), key=lambda schedule: schedule.next_run)
+    return render(request, "schedules", page=_page(request, soonest))
+
+
+def workers(request: Request) -> Response:
+    hub = hub_of(request)
+    return render(request, "workers", page=hub.has_store() and _page(request, hub.workers()))
+
+
+def _among_failed(hub: Hub, id: str, queue: str | None) -> JobInfo:
+    for info in hub.sample(State.FAILED, queue, size=SAMPLE).jobs:
+        if info.id == id:
+            return info
+    raise JobNotFound(
+        f"{id!r} is not among the first {SAMPLE:,} failed jobs; "
+        "with a store, any job could be found by its id"
+    )
+
+
+def _result(hub: Hub, id: str) -> str:
+    try:
+        return pretty(hub.job(id).result(timeout=0))
+    except TaskhubError as error:  # the rest of the page is still worth showing
+        return str(error)
+
+
+def _page(request: Request, rows: Sequence[T]) -> Page[T]:
+    """A live list can shrink from under its offset, and then shows its last page."""
+    offset = min(_offset(request), max(len(rows) - 1, 0) // PAGE * PAGE)
+    return Page(rows[offset : offset + PAGE], offset, len(rows))
+
+
+def _offset(request: Request) -> int:
+    try:
+        return max(int(request.query_params.get("offset", 0)), 0)
+    except ValueError:
+        raise Invalid("offset must be a whole number") from None
