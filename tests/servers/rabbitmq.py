@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import socket
+import ssl
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +16,9 @@ from servers.programs import install
 
 _QUIET = "+sbwt none +sbwtdcpu none +sbwtdio none"
 """Erlang's schedulers otherwise spin, which starves the tests on a small machine."""
+
+_PROMPT = "-rabbit dead_letter_worker_publisher_confirm_timeout 10000"
+"""As docs/backends/rabbitmq.md advises: a restart can otherwise hold up a delay for 3 min."""
 
 
 def _program() -> Path:
@@ -74,6 +79,8 @@ class RabbitMQ(Server):
 
     def environment(self) -> Mapping[str, str]:
         cookie = f"-setcookie taskhub{self._mapper.folder.name}"
+        # The server otherwise looks for overdue acknowledgements only once a minute.
+        punctual = "-rabbit channel_tick_interval 200" if "consumer_timeout" in self.config else ""
         return {
             "HOME": str(self.folder),
             "ERL_EPMD_ADDRESS": HOST,
@@ -87,8 +94,18 @@ class RabbitMQ(Server):
             "RABBITMQ_LOGS": "-",
             "RABBITMQ_MNESIA_BASE": str(self.folder / "data"),
             "RABBITMQ_NODENAME": self.node,
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"{cookie} {_QUIET}",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"{cookie} {_QUIET} {_PROMPT} {punctual}",
         }
+
+    def ready(self) -> bool:
+        """A greeting, since the port of a killed server can accept for a moment longer."""
+        stream = socket.create_connection((HOST, self.port), timeout=5)
+        if self.tls:
+            context = ssl.create_default_context(cafile=self.ca)
+            stream = context.wrap_socket(stream, server_hostname=HOST)
+        with stream:
+            stream.sendall(b"AMQP\0\0\x09\x01")
+            return bool(stream.recv(1))
 
     def control(self, *arguments: str) -> str:
         """Run rabbitmqctl on this node."""

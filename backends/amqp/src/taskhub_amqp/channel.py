@@ -150,10 +150,11 @@ class Channel:
                 pieces += [_BODY.pack(3, number, len(fragment)), fragment, b"\xce"]
         receipt = Receipt(len(messages))
         with self.connection.lock:
+            first = self._published + 1
+            self._unconfirmed.update(dict.fromkeys(range(first, first + len(messages)), receipt))
+            # Should an interrupt put the count ahead, confirms come late and never too soon.
+            self._published += len(messages)
             self._write(pieces)
-            for _ in messages:
-                self._published += 1
-                self._unconfirmed[self._published] = receipt
         return receipt
 
     def unrouted(self, messages: Sequence[Message]) -> list[Message]:

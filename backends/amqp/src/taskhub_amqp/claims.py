@@ -74,7 +74,7 @@ class Claims:
         deadline = time.monotonic() + PATIENCE
 
         def read() -> Iterator[Job]:
-            while ready := topology.sizes([part])[part].messages:
+            while ready := self._ready(part):
                 if time.monotonic() > deadline:
                     raise Unavailable(f"{queue!r} has too many failed jobs to search")
                 wanted = min(ready, BATCH, expected - len(tags) if len(tags) < expected else BATCH)
@@ -94,15 +94,20 @@ class Claims:
             try:
                 yield read()
             finally:
-                # The server may answer the next reader before it has seen the nack.
-                rest = [tag for tag in tags if tag not in taken]
-                restored = topology.sizes([part])[part].messages + len(rest)
-                leases.channel.nack(rest)
-                deadline = time.monotonic() + 2
-                while (
-                    topology.sizes([part])[part].messages < restored and time.monotonic() < deadline
-                ):
-                    time.sleep(0.002)
+                self._put_back(leases.channel, part, [tag for tag in tags if tag not in taken])
+
+    def _put_back(self, channel: Channel, part: Part, tags: list[int]) -> None:
+        """Wait to see them back, as the server may answer the next reader before it sees a nack."""
+        try:
+            restored = self._ready(part) + len(tags)
+        finally:
+            channel.nack(tags)
+        deadline = time.monotonic() + 2
+        while self._ready(part) < restored and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+    def _ready(self, part: Part) -> int:
+        return self._topology.sizes([part])[part].messages
 
     def _fetch(self, channel: Channel, part: Part, wanted: int, inbox: list[Delivery]) -> None:
         """Add `wanted` messages to the inbox, or fewer if they are big or others get there first."""
@@ -138,7 +143,7 @@ class Claims:
 
     def _dry(self, channel: Channel, part: Part, tag: str) -> bool:
         channel.sync()
-        return tag not in channel.consumers or not self._topology.sizes([part])[part].messages
+        return tag not in channel.consumers or not self._ready(part)
 
 
 @contextmanager

@@ -99,11 +99,15 @@ class Connection:
         """Never blocks: what the socket cannot take now, the thread sends later."""
         with self.lock:
             behind = bool(self.unsent)
-            self.unsent += data
-            if not behind:
-                self._flush()
-                if self.unsent:
-                    self._ring()
+            try:
+                self.unsent += data
+                if not behind:
+                    self._flush()
+                    if self.unsent:
+                        self._ring()
+            except BaseException:  # such as a task's timeout, after which what was sent is unknown
+                self.fail("was left in the middle of a write")
+                raise
 
     def wait(self, done: Callable[[], object], timeout: float | None) -> None:
         """Wait for `done()`, which is tested after each read, or for the connection to fail."""

@@ -39,7 +39,6 @@ class Listener:
         self._watched: set[str] = set()
         self._signalled: set[str] = set()
         self._rung = threading.Condition(threading.Lock())
-        self._subscription = reports.subscription.current
         topology.ensure([(queue, PLAIN) for queue in self._due])
         if self._endings:
             reports.on_ending.add(self._on_ending)
@@ -72,10 +71,8 @@ class Listener:
                 self._stop(lane, wait=True)
 
     def _look(self) -> None:
-        if self._endings and self._reports.subscription.current:
-            before, self._subscription = self._subscription, self._reports.subscription.get()
-            if before and before is not self._subscription:
-                self._signal(ENDINGS)
+        if self._endings:
+            self._reports.resume()
         now = time.monotonic()
         if not (queues := [queue for queue, due in self._due.items() if due <= now]):
             return

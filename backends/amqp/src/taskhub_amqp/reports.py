@@ -13,6 +13,7 @@ from msgspec import Struct, msgpack
 from taskhub.backend import (
     ENDED,
     MAX_RECORD,
+    ConfigError,
     Record,
     State,
     Unavailable,
@@ -54,21 +55,28 @@ class Reports:
         self._topology = topology
         self.queue = topology.layout.shared(f"reports.{new_id()}")
         self.on_ending: set[Callable[[], None]] = set()
-        self.subscription = Renewed(self._subscribe)
+        self._subscription = Renewed(self._subscribe)
         self._lock = threading.Lock()
         self._jobs: OrderedDict[str, Report] = OrderedDict()
         self._size = 0
 
     def follow(self, records: Iterable[Record]) -> None:
-        self.subscription.get()
+        self._subscription.get()
         with self._lock:
             for record in records:
                 self._drop(record.id)
                 self._keep(Report(record.id, State.QUEUED, pack(record), "", record.lapses))
 
+    def resume(self) -> None:
+        """If there are jobs to follow, see to it that their reports arrive."""
+        if before := self._subscription.current:
+            if not before.consumers:  # somebody deleted the queue
+                before.close()
+            if self._subscription.get() is not before:
+                self._signal()
+
     def lookup(self, ids: Sequence[str]) -> list[Record | None]:
-        if self.subscription.current:
-            self.subscription.get()
+        self.resume()
         with self._lock:
             found = [self._jobs.get(id) for id in ids]
         return [_read(report) if report else None for report in found]
@@ -87,12 +95,12 @@ class Reports:
         ]
         try:
             self._topology.server.tell(messages, wait)
-        except Unavailable:
+        except (Unavailable, ConfigError):
             if wait:
                 raise
 
     def close(self) -> None:
-        if channel := self.subscription.current:
+        if channel := self._subscription.current:
             channel.delete(self.queue)
 
     def _subscribe(self) -> Channel:
@@ -119,8 +127,11 @@ class Reports:
                     self._keep(report)
                 ended = ended or report.state in ENDED
         if ended:
-            for signal in list(self.on_ending):
-                signal()
+            self._signal()
+
+    def _signal(self) -> None:
+        for signal in list(self.on_ending):
+            signal()
 
     def _keep(self, report: Report) -> None:
         self._jobs[report.id] = report

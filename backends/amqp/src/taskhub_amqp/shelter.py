@@ -41,6 +41,7 @@ class Shelter:
                 spec.Exchange.Declare(0, name, "fanout", durable=True, auto_delete=True),
                 spec.Queue.Bind(0, name, name),
             )
+            topology.secure()
             self._consumer = self._channel.consume(name, self._receive, UNLIMITED)
             self._channel.sync()
         self._expected[ticket := next(self._tickets)] = on_arrival

@@ -15,10 +15,10 @@ from msgspec import msgpack
 from pika import spec
 from pika.amqp_object import Method
 
-from taskhub.backend import FORMAT, Unavailable, check_format
+from taskhub.backend import FORMAT, Unavailable, check_format, new_id
 from taskhub_amqp.channel import UNLIMITED, Delivery, Gone, Message
 from taskhub_amqp.connection import PATIENCE
-from taskhub_amqp.layout import LANES, PLAIN, Layout
+from taskhub_amqp.layout import LANES, PLAIN, RUNGS, Layout
 from taskhub_amqp.messages import STORED
 from taskhub_amqp.server import Server
 
@@ -57,12 +57,23 @@ class Topology:
             for part in missing:
                 self.declare(*self.layout.declarations(*part))
             if new := [(q, part) for q, part in missing if part not in self._parts.get(q, ())]:
+                if self.layout.quorum or any(part in RUNGS for _, part in new):
+                    self.secure()
                 # In this order, so that there are never fewer notes than revisions.
                 self._append(self._registry, msgpack.encode((FORMAT, new)))
                 self._append(self._revision, b"")
                 self._learn(new)
                 self._seen += 1
             self._declared.update(missing)
+
+    def secure(self) -> None:
+        """Make the quorum queues just declared survive a crash.
+
+        The server keeps the name of its newest in memory for a while, and after a crash starts that
+        queue again empty. Declaring another writes the name out.
+        """
+        decoy = self.layout.shared(f"decoy.{new_id()}")
+        self.declare(self.layout.timed(decoy, 0, "", expires=60_000), spec.Queue.Delete(0, decoy))
 
     def publish(self, messages: Sequence[Message], parts: Collection[Part]) -> None:
         """Store messages in these parts, putting back any that somebody has deleted."""

@@ -1,0 +1,304 @@
+"""What is particular to RabbitMQ: strangers, URLs, and the queues that a job passes through."""
+
+import json
+import secrets
+import time
+import traceback
+from contextlib import ExitStack, closing
+
+import pika
+import pytest
+from msgspec import msgpack
+
+from servers import HOST, free_port
+from taskhub.backend import (
+    FORMAT,
+    NEVER,
+    Change,
+    ConfigError,
+    Counts,
+    FormatError,
+    Record,
+    State,
+    Store,
+    Unavailable,
+    Unsupported,
+)
+from taskhub.testing.contract.kit import (
+    LONG,
+    Q,
+    changed,
+    claim,
+    done,
+    eventually,
+    expect_counts,
+    expect_signal,
+    ids,
+    job,
+    lapse,
+    ready,
+    running,
+)
+from taskhub_amqp import RabbitMQ, reports
+from taskhub_amqp.table import MAX_KEYS
+from taskhub_amqp.url import Url
+
+
+@pytest.fixture
+def namespace():
+    return f"amqp-{secrets.token_hex(6)}"
+
+
+@pytest.fixture
+def connect(amqp_url, namespace):
+    with ExitStack() as stack:
+        yield lambda url=amqp_url, namespace=namespace: stack.enter_context(
+            closing(RabbitMQ(url, namespace))
+        )
+
+
+@pytest.fixture
+def broker(connect):
+    return connect()
+
+
+@pytest.fixture
+def name(namespace):
+    """The AMQP queue of the usual queue."""
+    return f"taskhub:{namespace}:{Q}"
+
+
+@pytest.fixture
+def stranger(amqp_url):
+    """A channel of a program that has never heard of taskhub."""
+    with closing(pika.Connection(pika.URLParameters(amqp_url))) as connection:
+        yield connection.channel()
+
+
+def test_it_is_no_store(broker):
+    assert not isinstance(broker, Store)
+    with pytest.raises(Unsupported, match="store="):
+        broker.browse(Q, State.QUEUED, 0, 10)
+
+
+def test_a_strangers_json_wakes_a_listener_and_keeps_its_details_through_a_retry(
+    connect, stranger, namespace
+):
+    broker, queue = connect(namespace="taskhub"), namespace
+    stranger.queue_declare(queue, durable=True)
+    listener = broker.listen([queue])
+    assert not listener.wait(0.01)
+    properties = pika.BasicProperties(
+        "application/json", headers={"by": ["cron", b"\xff"]}, priority=3, message_id="m-1"
+    )
+    properties.correlation_id = "c-1"
+    stranger.basic_publish("", queue, b'{"site": 1}', properties)
+    expect_signal(listener, queue)
+
+    [hold] = claim(broker, 1, queue)
+    assert hold.record == Record("m-1", queue, 3, body=b'{"site": 1}')
+    details = {
+        "exchange": "",
+        "routing_key": queue,
+        "redelivered": False,
+        "content_type": "application/json",
+        "headers": {"by": ["cron", "\\xff"]},
+        "correlation_id": "c-1",
+    }
+    assert details.items() <= json.loads(json.dumps(hold.delivery)).items()
+
+    retry = changed(hold, due=time.time() + 0.05, attempts=1, log="x" * 200_000)
+    assert broker.settle([retry]) == [True]
+    [again] = claim(broker, 1, queue)
+    assert again.record == retry.record
+    assert details.items() <= again.delivery.items()
+
+
+@pytest.mark.parametrize("id", [None, "", "same", "x" * 200, "new\nline", b"\xff"])
+def test_strangers_messages_get_sane_and_distinct_ids(broker, stranger, name, id):
+    assert not ready(broker)
+    for body in b"1", b"":
+        stranger.basic_publish("", name, body, pika.BasicProperties(message_id=id, priority=200))
+    eventually(broker.counts, {Q: Counts(queued=2)})
+    holds = ready(broker)
+    assert [(h.record.body, h.record.priority) for h in holds] == [(b"1", 10), (b"", 10)]
+    assert len({id for id in ids(holds) if id.isalnum() and len(id) <= 32}) == 2
+    assert broker.settle([done(hold) for hold in holds]) == [True, True]
+
+
+def test_a_stranger_can_read_a_plain_message(broker, stranger, name):
+    broker.put([job("m-1", task="", body=b'{"a": 1}')])
+    _, properties, body = stranger.basic_get(name, auto_ack=True)
+    assert (properties.content_type, properties.message_id) == ("application/json", "m-1")
+    assert body == b'{"a": 1}'
+
+
+def test_a_name_in_the_default_namespace_cannot_reach_into_another(connect, broker, name):
+    usual = connect(namespace="taskhub")
+    broker.put([job("theirs")])
+    for queue in name, f"amq.{name}":
+        usual.put([job("ours", queue)])
+        assert ids(ready(usual, queue)) == ["ours"]
+    assert ids(ready(broker)) == ["theirs"]
+
+
+def test_jobs_that_were_handed_back_or_lapsed_keep_their_place(broker):
+    broker.put([job("a"), job("b"), job("c")])
+    assert broker.settle([changed(*claim(broker))]) == [True]
+    for lapses in range(3):
+        [hold] = claim(broker)
+        assert (hold.record.id, hold.record.lapses) == ("a", lapses)
+        lapse(broker, [hold])
+        expect_counts(broker, queued=3)
+
+
+def test_what_a_listener_received_and_nobody_claimed_keeps_its_place(broker, connect):
+    listener = connect().listen([Q])
+    assert not listener.wait(0.01)
+    broker.put([job("a"), job("b")])
+    expect_signal(listener, Q)
+    eventually(lambda: broker.counts()[Q].queued, 2)
+    assert [(h.record.id, h.record.lapses) for h in ready(broker)] == [("a", 0), ("b", 0)]
+
+
+def test_a_listener_hears_of_the_first_job_of_a_new_priority(broker, connect):
+    listener = connect().listen([Q])
+    assert not listener.wait(0.01)
+    broker.put([job(priority=7)])
+    expect_signal(listener, Q)
+
+
+def test_ten_idle_workers_get_a_job_each(broker, connect):
+    workers = [connect() for _ in range(10)]
+    listeners = [worker.listen([Q]) for worker in workers]
+    assert not any(listener.wait(0.01) for listener in listeners)
+    broker.put([job() for _ in workers])
+    holds = [hold for worker in workers for hold in claim(worker)]
+    assert len(set(ids(holds))) == 10
+    assert {hold.record.lapses for hold in holds} == {0}
+
+
+def test_a_short_delay_overtakes_the_longest(broker):
+    now = broker.now()
+    broker.put([job("never", due=NEVER), job("year", due=now + 365 * 86400)])
+    broker.put([job("soon", due=(due := broker.now() + 0.4))])
+    assert ids(claim(broker)) == ["soon"]
+    assert broker.now() >= due
+    expect_counts(broker, scheduled=2, running=1)
+
+
+def test_another_process_counts_running_jobs_until_their_holder_is_gone(broker, connect):
+    broker.put([job() for _ in range(70)])
+    holder = connect()
+    claim(holder, 67)
+    expect_counts(broker, queued=3, running=67)
+    holder.close()
+    expect_counts(broker, queued=70)
+
+
+def test_a_deleted_queue_is_declared_again(broker, stranger, name):
+    assert not ready(broker)
+    stranger.queue_delete(name)
+    assert not ready(broker)
+    stranger.queue_delete(name)
+    broker.put([job("a")])
+    assert ids(claim(broker)) == ["a"]
+
+
+def test_a_queue_with_other_arguments_is_refused_by_name(broker, stranger, name):
+    hold = running(broker, job(queue="other"))
+    stranger.queue_declare(name, durable=True, arguments={"x-max-priority": 5})
+    for call in lambda: broker.put([job()]), lambda: ready(broker):
+        with pytest.raises(ConfigError, match=rf"x-max-priority.*{name}.*other arguments"):
+            call()
+    assert broker.settle([done(hold)]) == [True]
+
+
+def test_two_kinds_of_queue_in_one_namespace_are_refused(broker, connect, amqp_url):
+    broker.now()
+    with pytest.raises(ConfigError, match="same queue_type"):
+        connect(f"{amqp_url}?queue_type=quorum").now()
+
+
+def test_quorum_queues_keep_strict_priority_and_drop_no_job(connect, amqp_url):
+    broker = connect(f"{amqp_url}?queue_type=quorum")
+    broker.put([job(str(priority), priority=priority) for priority in (0, -1, 2, 1)])
+    holds = claim(broker, 4)
+    assert ids(holds) == ["2", "1", "0", "-1"]
+    assert broker.settle([changed(holds[0], state=State.FAILED)]) == [True]
+    for _ in range(25):  # each is a delivery, and RabbitMQ 4 allows 20 unless told otherwise
+        assert ids(broker.browse(Q, State.FAILED, 0, 10)) == ["2"]
+
+
+def test_a_job_in_a_newer_format_is_refused_and_stays(broker, stranger, name):
+    assert not ready(broker)
+    stranger.basic_publish("", name, b"?", pika.BasicProperties(type=f"taskhub.job.{FORMAT + 1}"))
+    expect_counts(broker, queued=1)
+    with pytest.raises(FormatError, match="upgrade"):
+        ready(broker)
+    expect_counts(broker, queued=1)
+
+
+def test_a_namespace_in_a_newer_format_is_refused(broker, connect, stranger, namespace):
+    broker.now()
+    stranger.basic_publish("", f"taskhub:{namespace}/registry", msgpack.encode([FORMAT + 1, "?"]))
+    stranger.basic_publish("", f"taskhub:{namespace}/revision", b"")
+    with pytest.raises(FormatError, match="upgrade"):
+        eventually(lambda: not connect().now())
+
+
+def test_a_full_table_names_the_remedy_and_stays_as_it_was(broker):
+    for start in range(0, MAX_KEYS, 1000):
+        assert all(broker.swap([Change(str(n), None, b"v") for n in range(start, start + 1000)]))
+    with pytest.raises(Unsupported, match="store="):
+        broker.swap([Change("more", None, b"v")])
+    assert broker.get(["0", "more"]) == [b"v", None]
+
+
+def test_a_producer_forgets_its_oldest_jobs(broker, monkeypatch):
+    monkeypatch.setattr(reports, "MEMORY", 100_000)
+    broker.put([job(str(n)) for n in range(1000)])
+    first, last = broker.lookup(["0", "999"])
+    assert (first, last.id) == (None, "999")
+
+
+def test_a_paired_stores_jobs_are_not_reported(broker):
+    broker.put([job("a", holder="~paired")])
+    assert claim(broker)[0].record.holder == "~paired"
+    assert broker.lookup(["a"]) == [None]
+
+
+def test_a_dead_host_is_passed_over(connect, amqp_url):
+    broker = connect(amqp_url.replace("@", f"@{HOST}:{free_port()},"))
+    assert running(broker, seconds=LONG)
+
+
+def test_a_url_has_defaults_and_several_hosts():
+    plain, full = Url("amqp://"), Url("amqps://me:p%40ss@a,[::1]:7/v%2F1?queue_type=quorum")
+    assert (plain.hosts, plain.user, plain.vhost) == ([("localhost", 5672)], "guest", "/")
+    assert full.hosts == [("a", 5671), ("::1", 7)]
+    assert (full.user, full.password, full.vhost, full.quorum) == ("me", "p@ss", "v/1", True)
+
+
+@pytest.mark.parametrize(
+    ("url", "error", "text"),
+    [
+        ("amqp://guest:{secret}@{place}", ConfigError, "ACCESS_REFUSED"),
+        ("amqp://guest:1/{secret}#?@{place}", ConfigError, "ACCESS_REFUSED"),
+        ("amqp://{login}@{place}/nowhere", ConfigError, "vhost nowhere not found"),
+        ("amqp://guest:{secret}@{host}:{closed}", Unavailable, "cannot reach"),
+        ("amqps://guest:{secret}@{place}", Unavailable, "cannot reach"),
+        ("amqp://guest:{secret}@{host}:port", ConfigError, "not a URL"),
+        ("amqp://guest:{secret}@{host}:99999", ConfigError, "not a URL"),
+        ("amqp://guest:{secret}@{place}?queue_type=fast", ConfigError, "classic or quorum"),
+        ("amqp://guest:{secret}@{place}?cacertfile=ca.pem", ConfigError, "with amqps://"),
+        ("amqps://guest:{secret}@{place}?cacertfile=no.pem", ConfigError, "certificates"),
+    ],
+)
+def test_a_wrong_url_gives_a_clear_error_without_the_password(connect, amqp_url, url, error, text):
+    good, secret = Url(amqp_url), secrets.token_hex(8)
+    place, login = "{}:{}".format(*good.hosts[0]), f"{good.user}:{good.password}"
+    url = url.format(secret=secret, place=place, login=login, host=HOST, closed=free_port())
+    with pytest.raises(error, match=text) as caught:
+        connect(url).now()
+    assert secret not in "".join(traceback.format_exception(caught.value))
