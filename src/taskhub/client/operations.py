@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from taskhub.backend import BATCH, Counts, Record, State, redact
+from taskhub.backend import BATCH, ENDED, Counts, Record, State, redact
 from taskhub.client.info import JobInfo
 from taskhub.client.job import Job, describe
 from taskhub.client.twins import twin
@@ -21,6 +21,10 @@ from taskhub.rules.steps import CHORES
 from taskhub.rules.units import label, whole
 
 OnProgress = Callable[[int], object]
+
+_BY_INTEREST = [
+    State(name) for name in ("running", "failed", "queued", "scheduled", "cancelled", "succeeded")
+]
 
 
 class Stats(dict[str, Counts]):
@@ -74,7 +78,7 @@ class Operations:
 
     def jobs(
         self,
-        state: State | str,
+        state: State | str | None = None,
         queue: str | None = None,
         *,
         task: str | None = None,
@@ -84,18 +88,19 @@ class Operations:
     ) -> list[JobInfo]:
         """A page of jobs, queue by queue: waiting ones in line, and ended ones latest first.
 
-        `error` matches any part of the last error. Filtering by `task` or `error` reads through
-        the jobs that it passes over.
+        Without a state, it goes through all that the backend can list, from running and failed
+        jobs to finished ones. `error` matches any part of the last error. Filtering by `task` or
+        `error` reads through the jobs that it passes over.
         """
-        state, match = _state(state), _matcher(task, error)
+        match = _matcher(task, error)
         offset, limit = whole("offset", offset, least=0), whole("limit", limit)
         filtered = task is not None or error is not None
-        skip = offset if queue and not filtered else 0
+        skip = offset if state and queue and not filtered else 0
         page = BATCH if filtered else min(offset - skip + limit, BATCH)
         records = (
             record
-            for name in self._queues(queue, state)
-            for record in repair.browse(self._app, name, state, skip, page)
+            for name, each in self._lists(queue, state)
+            for record in repair.browse(self._app, name, each, skip, page)
             if match(record)
         )
         return describe(self._app, list(islice(records, offset - skip, offset - skip + limit)))
@@ -171,6 +176,14 @@ class Operations:
     ajob, astats, apaused, ajobs = twin(job), twin(stats), twin(paused), twin(jobs)
     aretry, apurge, aworkers, aactivity = twin(retry), twin(purge), twin(workers), twin(activity)
     asample, ahas_store = twin(sample), twin(has_store)
+
+    def _lists(self, queue: str | None, state: State | str | None) -> list[tuple[str, State]]:
+        if state is None:
+            states = _BY_INTEREST if self._app.has_store else [State.FAILED]
+        else:
+            states = [_state(state)]
+        names = self._queues(queue, states[-1])  # once, since counting a long queue takes a while
+        return [(n, each) for each in states for n in names if n != CHORES or each in ENDED]
 
     def _queues(self, queue: str | None, state: State, stats: Stats | None = None) -> list[str]:
         if queue is not None:

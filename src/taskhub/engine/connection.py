@@ -23,7 +23,7 @@ from taskhub.backend import (
 )
 from taskhub.engine.clock import Clock
 from taskhub.engine.outbox import Outbox
-from taskhub.engine.pairing import Paired
+from taskhub.engine.pairing import Paired, owed_put
 from taskhub.engine.watcher import Watcher
 from taskhub.errors import ConfigError, Unsupported
 from taskhub.plugins import open_backend
@@ -38,7 +38,6 @@ class Connection:
     def __init__(self, broker: Broker, store: Store | None = None) -> None:
         self.url, self.store_url = broker.address(), store.address() if store else None
         self.backend = Paired(broker, store) if store else broker
-        self._parts = [broker, store] if store else [broker]
         self.has_store = isinstance(self.backend, Store)
         self.has_table = isinstance(self.backend, Table)
         self.has_reports = isinstance(self.backend, Reports)
@@ -69,12 +68,6 @@ class Connection:
         self.watcher.close()
         self.backend.close()
 
-    def need_existing(self) -> None:
-        """For those who only look. A backend that creates its data on first use has `exists`."""
-        for part in self._parts:
-            if hasattr(part, "exists") and not part.exists():
-                raise ConfigError(f"there is no database at {redact(part.address())}")
-
     def need_store(self, feature: str) -> None:
         if not self.has_store:
             raise Unsupported.without_store(feature)
@@ -83,12 +76,14 @@ class Connection:
         """A lease's token, which also tells who took it and when: see `holder_of`."""
         return f"{os.urandom(6).hex()} {self.clock.estimate():.3f} {owner or self.process}"
 
-    def put(self, records: Sequence[Record]) -> None:
+    def put(self, records: Sequence[Record], owed: bool = False) -> None:
+        """`owed` jobs follow from work already accepted, so even a full server should take them."""
+        put = owed_put(self.backend) if owed else self.backend.put
         if len(records) == 1:
-            self.backend.put(records)
+            put(records)
         else:
             for batch in batches(records, lambda record: len(record.body)):
-                self.backend.put(batch)
+                put(batch)
 
     def extend(self, holds: Sequence[Hold], seconds: float, save: bool = False) -> list[bool]:
         parts = batches(holds, _weight) if save else batches(holds)

@@ -80,7 +80,7 @@ class SQLite(Store):
             )
         path = Path(location[1:] or "taskhub.db").expanduser().resolve()
         self._url = f"sqlite:///{quote(str(path))}{'?' if query else ''}{query}"
-        self._namespace = namespace
+        self._path, self._namespace = path, namespace
         durable = query != "synchronous=off"
         self._writing = Database(path, durable, "BEGIN IMMEDIATE")
         self._reading = Database(path, durable, None)
@@ -89,6 +89,9 @@ class SQLite(Store):
 
     def address(self) -> str:
         return self._url
+
+    def exists(self) -> bool:
+        return self._path.exists()
 
     def now(self) -> float:
         with self._reading:
@@ -351,6 +354,9 @@ class Memory(SQLite):
 
     def _clock(self) -> float:
         return time.time() + self.skew
+
+    def exists(self) -> bool:
+        return True
 
     def close(self) -> None:
         super().close()

@@ -15,13 +15,17 @@ from taskhub.errors import ConfigError
 
 
 def load_app(target: str) -> App:
+    return load_hub(target)._app
+
+
+def load_hub(target: str) -> Hub:
     """`module:hub`, `path/to/file.py:hub`, or either without the name if it has only one hub."""
     found = load(target)
-    hubs = [found] if ":" in target else list(vars(found).values())
-    apps = {hub._app for hub in hubs if isinstance(hub, Hub)}
-    if len(apps) != 1:
-        raise ConfigError(f"{target} must name one Hub, as in 'app:hub'; it has {len(apps)}")
-    return apps.pop()
+    values = [found] if ":" in target else list(vars(found).values())
+    hubs = {hub for hub in values if isinstance(hub, Hub)}
+    if len(hubs) != 1:
+        raise ConfigError(f"{target} must name one Hub, as in 'app:hub'; it has {len(hubs)}")
+    return hubs.pop()
 
 
 def load(target: str) -> Any:
