@@ -51,6 +51,8 @@ class Coordinator(Worker):
         self._app, self._source, self._logs = app, source, logs or LogStyle()
         self.pool = pool
         self.status = Status()
+        self.peers: Sequence[Coordinator] = [self]
+        """The pools whose bursts end together with this one's."""
         self._stops: list[float] = []
         self._failures: list[BaseException] = []
 
@@ -165,19 +167,26 @@ class Coordinator(Worker):
             thread.join(max(deadline - time.monotonic(), 0.1))
 
     def _end_burst(self) -> None:
-        crew, ledger = self._crew, self._ledger
-        while not self._stops and not self._patience.over.wait(0.03):
-            with crew.changed:
-                active = crew.last_active
-                busy = crew.held() or ledger.unsettled() or self._upkeep.busy_with_chores
-            if busy or not crew.has_started:
+        """The first pool decides for all, since a job in one may be about to feed another."""
+        peers = self.peers
+        while not self._stops and not self._patience.over.wait(0.03) and self is peers[0]:
+            if None in (idle := [peer._idle_since() for peer in peers]):
                 continue
+            queues = [queue for peer in peers for queue in peer.pool.queues]
+            retries_until = max(peer._ledger.retries_until for peer in peers)
             with self._patience():
-                drained = is_drained(self._app.connection, self.pool.queues, ledger.retries_until)
-                if not drained:
+                if not is_drained(self._app.connection, queues, retries_until):
                     self._patience.over.wait(0.1)
-                elif active == crew.last_active and not self._stops:
-                    self.stop()
+                elif idle == [peer._crew.last_active for peer in peers] and not self._stops:
+                    for peer in peers:
+                        peer.stop()
+
+    def _idle_since(self) -> float | None:
+        if not (self.status.tended and self._crew.has_started):
+            return None
+        with self._crew.changed:
+            busy = self._crew.held() or self._ledger.unsettled() or self._upkeep.busy_with_chores
+            return None if busy else self._crew.last_active
 
     def _update_status(self, now: float) -> None:
         ready, total = sum(r.ready for r in self._crew.runners.values()), self._ledger.total

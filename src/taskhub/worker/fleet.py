@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 from taskhub.protocols import Worker
-from taskhub.worker.coordinator import stopping_on_signals
+from taskhub.worker.coordinator import Coordinator, stopping_on_signals
 
 
 class Fleet(Worker):
-    def __init__(self, workers: Sequence[Worker]) -> None:
+    def __init__(self, workers: Sequence[Coordinator]) -> None:
         self._workers = workers
+        for worker in workers:
+            worker.peers = workers
 
     def run(self, burst: bool = False) -> None:
         with stopping_on_signals([self]), ThreadPoolExecutor(len(self._workers)) as threads:
