@@ -1,44 +1,68 @@
-"""The `taskhub` command."""
+"""The `taskhub` command. Each subcommand's module is imported only when it is asked for."""
 
 from __future__ import annotations
 
+import importlib
 import sys
-from typing import Annotated
 
-import typer
+import click
 
-from taskhub.errors import TaskhubError
+from taskhub.cli.exits import explain
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+_MODULES = {
+    "worker": "worker",
+    "stats": "stats",
+    "jobs": "jobs",
+    "show": "show",
+    "logs": "logs",
+    "enqueue": "enqueue",
+    "retry": "repair",
+    "cancel": "repair",
+    "purge": "repair",
+    "pause": "pausing",
+    "resume": "pausing",
+    "schedules": "listings",
+    "workers": "listings",
+    "backends": "listings",
+    "health": "health",
+    "dashboard": "dashboard",
+    "completion": "completion",
+}
 
 
-@app.callback()
-def taskhub() -> None:
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name in _MODULES:
+            module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+            command: click.Command = getattr(module, name)
+            return command
+        if not ctx.resilient_parsing:  # which is on while the shell completes
+            from taskhub.rules.options import suggestion
+
+            ctx.fail(f"unknown command {name!r}{suggestion(name, _MODULES)}")
+        return None
+
+
+@click.group(
+    cls=_Commands,
+    invoke_without_command=True,
+    subcommand_metavar="COMMAND [ARGS]...",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="taskhub-core", message="taskhub %(version)s")
+@click.pass_context
+def taskhub(context: click.Context) -> None:
     """A job queue with one meaning on SQLite, Redis, MongoDB and RabbitMQ."""
-
-
-@app.command()
-def worker(
-    target: Annotated[str, typer.Argument(metavar="APP:HUB")],
-    queues: Annotated[str | None, typer.Option("--queues", "-q")] = None,
-    processes: int | None = None,
-    threads: int | None = None,
-    grace: float | None = None,
-    burst: bool = False,
-) -> None:
-    """Run jobs."""
-    from taskhub.worker.coordinator import Coordinator
-    from taskhub.worker.loading import load_app
-    from taskhub.worker.pool import Pool
-    from taskhub.worker.wire import Source
-
-    loaded = load_app(target)
-    options = {"queues": queues, "processes": processes, "threads": threads, "grace": grace}
-    Coordinator(loaded, Pool.of(loaded, options), Source(target)).run(burst)
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
 
 
 def main() -> None:
     try:
-        app(prog_name="taskhub")
-    except TaskhubError as error:
-        sys.exit(f"taskhub: {error}")
+        code = taskhub.main(prog_name="taskhub", standalone_mode=False)
+    except Exception as error:
+        code = explain(error)
+    sys.exit(code)

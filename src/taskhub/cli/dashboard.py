@@ -1,0 +1,28 @@
+"""`taskhub dashboard`."""
+
+from __future__ import annotations
+
+import os
+
+import click
+
+from taskhub import Hub
+from taskhub.cli.common import with_hub
+from taskhub.cli.extras import needing
+
+
+@click.command()
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8787, show_default=True)
+@click.option("--read-only", is_flag=True, help="Allow no retry, cancel, pause or resume.")
+@with_hub()
+def dashboard(hub: Hub, host: str, port: int, read_only: bool, as_json: bool) -> None:
+    """Serve the web dashboard.
+
+    Any host but loopback needs a password in $TASKHUB_DASHBOARD_PASSWORD.
+    """
+    password = os.environ.get("TASKHUB_DASHBOARD_PASSWORD") or None
+    with needing("dashboard"):
+        from taskhub.dashboard import serve
+
+        serve(hub, host=host, port=port, read_only=read_only, password=password)

@@ -1,0 +1,111 @@
+"""`taskhub retry`, `cancel` and `purge`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import click
+
+from taskhub import Hub, JobInfo, State
+from taskhub.backend import group_by
+from taskhub.cli import screen
+from taskhub.cli.common import filters, with_hub
+from taskhub.cli.exits import Exit
+from taskhub.cli.finding import find
+from taskhub.cli.output import answer, count, note
+
+
+@click.command()
+@click.argument("ids", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="Every failed job.")
+@filters
+@with_hub()
+def retry(hub: Hub, ids: Sequence[str], everything: bool, as_json: bool, **wanted: Any) -> Exit:
+    """Run failed jobs again: by id, by filter, or all."""
+    if bool(ids) == (everything or any(wanted.values())):
+        raise click.UsageError("give either ids, or --all or a filter such as --queue")
+    if ids:
+        done = _retry_these(hub, find(hub, ids))
+    else:
+        total = None if _is_selective(wanted) else _count(hub, State.FAILED, wanted["queue"])
+        done = _in_bulk("Retrying", total, partial(hub.retry, **wanted))
+    answer(as_json, {"retried": done}, f"Retried {count(done, 'job')}.")
+    return Exit.NO if done < len(set(ids)) else Exit.OK
+
+
+@click.command()
+@click.argument("ids", nargs=-1, required=True)
+@with_hub()
+def cancel(hub: Hub, ids: Sequence[str], as_json: bool) -> Exit:
+    """Cancel jobs, stopping those that are running."""
+    jobs = [hub.job(id) for id in dict.fromkeys(ids)]
+    ended = [job for job in jobs if not job.cancel()]
+    for job in ended:
+        note(f"Job {job.id} has ended already.")
+    done = len(jobs) - len(ended)
+    answer(as_json, {"cancelled": done}, f"Cancelled {count(done, 'job')}.")
+    return Exit.NO if ended else Exit.OK
+
+
+@click.command()
+@click.option(
+    "-s",
+    "--state",
+    type=click.Choice(["failed", "queued", "scheduled"]),
+    default="failed",
+    show_default=True,
+    help="The state whose jobs are deleted.",
+)
+@filters
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@with_hub()
+def purge(hub: Hub, state: str, yes: bool, as_json: bool, **wanted: Any) -> None:
+    """Delete failed or waiting jobs for good, after asking."""
+    total, selective = _count(hub, state, wanted["queue"]), _is_selective(wanted)
+    if not yes:
+        where = f"the queue {wanted['queue']!r}" if wanted["queue"] else "all queues"
+        which = f"{'those that match among ' * selective}{count(total, f'{state} job')}"
+        if total and not _agrees(f"Delete {which} in {where} at {hub.location}?"):
+            raise click.ClickException("nothing was deleted; --yes deletes without asking")
+    act = partial(hub.purge, state, **wanted)
+    done = _in_bulk("Purging", None if selective else total, act) if yes or total else 0
+    answer(as_json, {"purged": done}, f"Deleted {count(done, f'{state} job')}.")
+
+
+def _retry_these(hub: Hub, infos: list[JobInfo]) -> int:
+    failed = [info for info in infos if info.state is State.FAILED]
+    for info in infos:
+        if info.state is not State.FAILED:
+            note(f"Job {info.id} is {info.state}, and only a failed job can be retried.")
+    done = sum(
+        hub.retry(queue or None, ids=[info.id for info in part])
+        for queue, part in group_by(failed, lambda info: info.queue).items()
+    )
+    if left := len(failed) - done:
+        note(f"Left {count(left, 'job')}: just retried by someone else, or a unique job's double.")
+    return done
+
+
+def _is_selective(wanted: dict[str, str | None]) -> bool:
+    """Whether counts overstate the jobs that match."""
+    return bool(wanted["task"] or wanted["error"])
+
+
+def _count(hub: Hub, state: str, queue: str | None) -> int:
+    stats = hub.stats()
+    return sum(getattr(stats[name], state) for name in ([queue] if queue else stats))
+
+
+def _in_bulk(title: str, total: int | None, act: Callable[..., int]) -> int:
+    with screen.progress_bar(title, total) as bar:
+        return act(on_progress=partial(bar.advance, bar.task_ids[0]))
+
+
+def _agrees(question: str) -> bool:
+    try:
+        return click.confirm(question, err=True)
+    except click.Abort:  # nobody is there to answer
+        note("")
+        return False

@@ -1,0 +1,106 @@
+"""Tables, colours and progress bars. Text is never read as markup, nor passed on raw."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.text import Text
+
+from taskhub import State
+from taskhub.cli.output import span
+from taskhub.worker.logs import inert
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+console = Console(markup=False, emoji=False, highlight=False)
+
+COLOURS = {
+    State.SCHEDULED: "magenta",
+    State.QUEUED: "yellow",
+    State.RUNNING: "cyan",
+    State.SUCCEEDED: "green",
+    State.FAILED: "red",
+    State.CANCELLED: "dim",
+}
+
+Cell = Text | str
+
+
+def text(content: object, style: str = "") -> Text:
+    return Text(inert(str(content)), style)
+
+
+def line(content: object, style: str = "", most: int = 300) -> Text:
+    """Any text, made fit for a table."""
+    squeezed = text(" ".join(inert(str(content)).split()), style)
+    squeezed.truncate(most, overflow="ellipsis")
+    return squeezed
+
+
+def table(head: Sequence[str], rows: Sequence[Sequence[Cell]], right: Collection[int] = ()) -> Text:
+    """Aligned columns, with nothing cut, so that ids can be copied.
+
+    Cells beyond those that `head` names are details. On a terminal each has a line of its own,
+    and in a pipe they end the row, where `grep` finds them together with it.
+    """
+    grid = [[text(name.upper(), "bold") for name in head]]
+    grid += [[cell if isinstance(cell, Text) else line(cell) for cell in row] for row in rows]
+    widths = [max(row[column].cell_len for row in grid) for column in range(len(head))]
+    lines = []
+    for row in grid:
+        cells, details = row[: len(head)], row[len(head) :]
+        for column, cell in enumerate(cells):
+            cell.align("right" if column in right else "left", widths[column])
+        if console.is_terminal:
+            lines += [Text("  ").join(cells), *map(_below, details)]
+        else:
+            lines.append(Text("  ").join(cells + details))
+    for each in lines:
+        each.rstrip()
+    return Text("\n").join(lines)
+
+
+def draw(content: Text) -> None:
+    console.print(content, soft_wrap=True)
+
+
+def ago(moment: datetime | None) -> str:
+    if moment is None:
+        return "-"
+    seconds = round((datetime.now(UTC) - moment).total_seconds())
+    return f"{span(seconds)} ago" if seconds >= 0 else f"in {span(-seconds)}"
+
+
+def clock(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
+@contextmanager
+def progress_bar(title: str, total: int | None = None) -> Iterator[Progress]:
+    """One bar, drawn on stderr if that is a terminal, and gone afterwards."""
+    from rich import progress
+
+    errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    with progress.Progress(
+        title,
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=errors,
+        transient=True,
+        redirect_stdout=False,
+        disable=not errors.is_terminal,
+    ) as bar:
+        bar.add_task(title, total=total)
+        yield bar
+
+
+def _below(detail: Text) -> Text:
+    indented = Text.assemble(("  └ ", "dim"), detail)
+    indented.truncate(console.width, overflow="ellipsis")
+    return indented
