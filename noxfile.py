@@ -11,10 +11,16 @@ PACKAGES = [Path(), *sorted(Path("backends").glob("*/")), Path("examples/plugin"
 PROJECT = nox.project.load_toml("pyproject.toml")
 
 
-def install(session: nox.Session, group: str) -> None:
+def install(session: nox.Session, group: str, *options: str) -> None:
     """All in one command, since the packages depend on each other and are on no index."""
+    session.env["PYTHONDONTWRITEBYTECODE"] = None  # tests start hundreds of interpreters
     editable = [f"--editable=./{package}" for package in PACKAGES]
-    session.install(*editable, *nox.project.dependency_groups(PROJECT, group))
+    session.install(*options, *editable, *nox.project.dependency_groups(PROJECT, group))
+
+
+def run_tests(session: nox.Session) -> None:
+    # More processes than cores, because most tests wait for a server, a worker or the clock.
+    session.run("pytest", "--numprocesses=4", *session.posargs)
 
 
 @nox.session
@@ -39,5 +45,32 @@ def imports(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     install(session, "tests")
-    # More processes than cores, because most tests wait for a server, a worker or the clock.
-    session.run("pytest", "--numprocesses=4", *session.posargs)
+    run_tests(session)
+
+
+@nox.session(default=False, python=["3.11", "3.12", "3.13"])
+def versions(session: nox.Session) -> None:
+    """The tests, on each supported Python."""
+    install(session, "tests")
+    run_tests(session)
+
+
+@nox.session(default=False, venv_backend="uv", reuse_venv=False)
+def lowest(session: nox.Session) -> None:
+    """The tests, with the oldest dependencies that the packages declare."""
+    install(session, "tests", "--resolution=lowest-direct")
+    run_tests(session)
+
+
+@nox.session(default=False)
+def packages(session: nox.Session) -> None:
+    """Build the distributions, and run an example from clean installs of what is committed."""
+    install(session, "tests", "pip")
+    session.run("pytest", "tests/packages/check_installs.py", *session.posargs)
+
+
+@nox.session(default=False)
+def bench(session: nox.Session) -> None:
+    """Measure taskhub beside its peers, and rewrite docs/performance.md. Run nothing beside it."""
+    install(session, "bench")
+    session.run("python", "benchmarks/run.py", *session.posargs)

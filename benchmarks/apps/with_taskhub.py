@@ -1,0 +1,122 @@
+"""taskhub, with its defaults. The `*_mode` functions are the trials of its own features."""
+
+import statistics
+import time
+
+from probe import awork, count, settings, work
+
+from taskhub import Fixed, Hub, current_job
+
+hub = Hub(settings.url, store=settings.store, namespace=settings.name, **settings.options)
+
+
+@hub.task
+def echo(argument):
+    count()
+    return argument
+
+
+@hub.task(backoff=Fixed(0))
+def flaky(argument):
+    if current_job().attempt == 1:
+        raise RuntimeError
+    count()
+
+
+job = hub.task(name="job")(awork if settings.is_async else work)
+enqueue, aenqueue = job.enqueue, job.aenqueue
+QUEUES = ["default", *(f"q{n}" for n in range(1, settings.queues))]
+command = ["-m", "taskhub", "worker", "with_taskhub:hub", "--log-level", "ERROR"]
+command += ["--processes", settings.processes, "-q", ",".join(QUEUES)]
+if settings.concurrency and not settings.is_async:
+    command += ["--threads", settings.concurrency]
+
+if settings.middleware:
+
+    @hub.middleware
+    def passing(job):
+        yield
+
+
+def bulk(bodies):
+    hub.enqueue_many(job.call(body) for body in bodies)
+
+
+def _spread(tasks, total):
+    hub.enqueue_many(tasks[n % len(tasks)].call(n) for n in range(total))
+
+
+def scheduled_mode(total):
+    for _ in range(total // 10_000):
+        _spread([job.using(delay=86400 + hours * 3600) for hours in range(10)], 10_000)
+
+
+def priorities_mode(total):
+    _spread([job.using(priority=priority) for priority in range(-10, 11)], total)
+
+
+def queues_mode(total):
+    _spread([job.using(queue=queue) for queue in QUEUES], total)
+
+
+def retries_mode(total):
+    _spread([flaky], total)
+
+
+def chains_mode(total):
+    hub.enqueue_many(echo.call(n).then(echo).then(echo).then(echo) for n in range(total // 4))
+
+
+def group_mode(total):
+    hub.group(echo.call(n) for n in range(total - 1)).then(job).enqueue()
+
+
+def unique_mode(total):
+    _spread([job.using(unique=True)], total)
+
+
+def keyed_mode(total):
+    _spread([job.using(concurrency=10, key="{argument}")], total)
+
+
+def serial_mode(total):
+    _spread([job.using(concurrency=1)], total)
+
+
+def rate_mode(total):
+    _spread([job.using(rate="1000/s")], total)
+
+
+def round_trip_mode(total):
+    times = []
+    for n in range(total):
+        began = time.perf_counter()
+        echo.enqueue(n).result(30)
+        times.append(time.perf_counter() - began)
+    return 1000 * statistics.median(times)
+
+
+def results_mode(total):
+    jobs = hub.enqueue_many(echo.call(n) for n in range(total))
+    jobs[-1].wait(300)
+    began = time.perf_counter()
+    assert hub.results(jobs, 300) == list(range(total))
+    return total / (time.perf_counter() - began)
+
+
+def pull_mode(total):
+    queue = hub.queue("pull")
+    queue.put_many(range(total))
+    began = time.perf_counter()
+    for lease in queue.drain():
+        lease.complete()
+    return total / (time.perf_counter() - began)
+
+
+def settled_mode(total):
+    """Returns the time at which the backend has no job left, which is when a drain is over."""
+    print(flush=True)
+    input()
+    while any(counts.queued or counts.running for counts in hub.stats().values()):
+        time.sleep(0.005)
+    return time.time()

@@ -1,0 +1,168 @@
+"""What is measured on one server. Each function yields (row, column, figure)."""
+
+import statistics
+import subprocess
+import sys
+import time
+
+from rig import Trial
+from systems import BULLMQ, TASKHUB, TASKIQ, Server
+
+NO_KEEP = {"options": {"keep": 0}}
+
+
+def side_by_side(server: Server, fresh, rounds: int):
+    """Each figure is the median of rounds in which every queue takes its turn."""
+    entrants = [("taskhub, keep=0", TASKHUB, NO_KEEP), ("taskhub", TASKHUB, {})]
+    entrants += [(peer.title, peer, {}) for peer in server.peers]
+    seen = {}
+
+    def note(row, column, figure):
+        seen.setdefault((row, column), []).append(figure)
+
+    for turn in range(rounds):
+        for row, system, settings in entrants:
+            count = server.pace * (15 if system is TASKHUB else 1)
+            with Trial(system, fresh, warm=True, **settings) as trial:
+                note(row, "bulk", trial.client("bulk", count))
+                drain = trial.drain(count + 1, fill=None)
+            for column, figure in drain._asdict().items():
+                note(row, column, figure)
+            if not settings:
+                with Trial(system, fresh) as trial:
+                    note(row, "enqueue", trial.client("single", server.pace))
+                with Trial(system, fresh, work="clock") as trial:
+                    note(row, "latency", trial.latency(60))
+            if system is not TASKHUB and turn == 0:
+                with Trial(system, fresh, processes=2) as trial:
+                    note(row, "two", trial.drain(2 * count).rate)
+    for (row, column), figures in seen.items():
+        yield row, column, statistics.median(figures)
+
+
+def workloads(server: Server, fresh, rounds: int):
+    """Other kinds of job and of client, beside a peer that has the feature."""
+    peer, on_redis, pace = server.peers[0], server.name == "Redis", server.pace
+    for row, rival, count, settings in [
+        ("plain drain", peer, pace, {}),
+        ("async no-op jobs", on_redis and TASKIQ, pace, {"is_async": True}),
+        ("100 B bodies", peer, pace, {"body": 100}),
+        ("10 kB bodies", peer, pace // 3, {"body": 10_000}),
+        ("1 MB bodies", peer, max(pace // 100, 10), {"body": 1_000_000}),
+        *[("1 ms of network delay", peer, pace // 3, {"far": True})] * (server.name != "SQLite"),
+    ]:
+        for column, system in (("taskhub", TASKHUB), ("peer", rival)):
+            if system:
+                with Trial(system, fresh, **settings) as trial:
+                    yield row, column, trial.drain(count * (10 if system is TASKHUB else 1)).rate
+
+    waiting = {"work": "sleep", "seconds": 0.01, "concurrency": 100}
+    for row, rival, count, settings in [
+        ("10 ms waits on 100 threads (ideal 10,000)", peer, pace, waiting),
+        (
+            "10 ms waits, 100 coroutines (ideal 10,000)",
+            on_redis and TASKIQ,
+            pace,
+            waiting | {"is_async": True},
+        ),
+        ("50 ms of CPU (ideal 20)", peer, 20, {"work": "spin", "seconds": 0.05}),
+    ]:
+        for column, system in (("taskhub", TASKHUB), ("peer", rival)):
+            if system:
+                with Trial(system, fresh, **settings) as trial:
+                    yield row, column, trial.drain(count * (4 if system is TASKHUB else 2)).rate
+
+    for row, rival, mode, settings in [
+        ("enqueue from 50 threads", peer, "threads", {}),
+        ("enqueue from one coroutine", on_redis and BULLMQ, "single", {"is_async": True}),
+        ("enqueue from 1,000 coroutines", on_redis and TASKIQ, "coroutines", {"is_async": True}),
+    ]:
+        for column, system in (("taskhub", TASKHUB), ("peer", rival)):
+            if system:
+                many = 5 if system is TASKHUB and mode != "single" else 1
+                with Trial(system, fresh, **settings) as trial:
+                    yield row, column, trial.client(mode, max(pace * many, 1000))
+
+
+def features(server: Server, fresh, rounds: int):
+    """taskhub alone. Bare RabbitMQ is given a SQLite store for those that need one."""
+    count = 10 * server.pace
+    for row, size, options, settings in [
+        ("all priorities mixed", count, {"fill": "priorities"}, {}),
+        ("100 queues", count, {"fill": "queues"}, {"queues": 100}),
+        ("8 workers on one queue", 4 * count, {"workers": 8}, {}),
+        ("one middleware", count, {}, {"middleware": True}),
+        ("each job retried once", count // 10, {"fill": "retries"}, {}),
+        ("chains of four (steps)", count // 2, {"fill": "chains"}, {}),
+        ("one group", min(2 * count, 100_000), {"fill": "group"}, None),
+        ("unique jobs", count // 2, {"fill": "unique"}, None),
+        ("a concurrency limit for each job's key", count // 4, {"fill": "keyed"}, None),
+        ("concurrency=1 on one key", count // 12, {"fill": "serial"}, None),
+    ]:
+        with _trial(server, fresh, settings) as trial:
+            yield row, "taskhub", trial.drain(size, **options).rate
+    with _trial(server, fresh, None) as trial:
+        size = 1000 * (6 if server.pace > 1000 else 3)
+        # The first thousand start at once, and only the rest are paced.
+        yield 'rate="1000/s"', "taskhub", trial.drain(size + 1, "rate").rate
+    with Trial(TASKHUB, fresh) as trial:
+        yield "pull API: claim and complete", "taskhub", trial.client("pull", server.pace // 2)
+        trial.start()
+        yield "reading 10,000 results", "taskhub", trial.client("results", 10_000)
+        yield "enqueue().result(), ms", "taskhub", trial.client("round_trip", 200)
+
+
+def footprint(server: Server, fresh, rounds: int):
+    """Last of all, since it leaves large backlogs behind."""
+    count, backlog = 10 * server.pace, 1_000_000 if server.pace > 1000 else 100_000
+    with Trial(TASKHUB, fresh) as trial:
+        trial.client("bulk", 1000)
+        began = time.time()
+        trial.start()
+        yield "first job after starting the worker, s", "taskhub", trial.wait_for(1000)[1] - began
+        time.sleep(1)
+        yield "worker memory after 1,000 jobs, MB", "taskhub", trial.memory()
+        before = trial.cpu()
+        time.sleep(10)
+        yield "idle worker, % of a core", "taskhub", 10 * (trial.cpu() - before)
+    yield "size of the backlog", "taskhub", backlog
+    with Trial(TASKHUB, fresh) as trial:
+        trial.client("scheduled", backlog)
+        yield "drain beside a backlog of scheduled jobs", "taskhub", trial.drain(count).rate
+    with Trial(TASKHUB, fresh) as trial:
+        trial.client("bulk", backlog)
+        yield from _redis_bytes(server, trial, "waiting", backlog)
+        drain = trial.drain(count, fill=None, to_the_end=False)
+        yield "drain with the backlog waiting", "taskhub", drain.rate
+        yield "worker memory with the backlog waiting, MB", "taskhub", drain.memory
+        trial.wait_for(backlog)
+        yield "worker memory after the whole backlog, MB", "taskhub", trial.memory()
+        yield from _redis_bytes(server, trial, "kept", backlog)
+
+
+def import_time() -> float:
+    code = "import time; t = time.perf_counter(); import taskhub; print(time.perf_counter() - t)"
+    command = [sys.executable, "-E", "-c", code]
+    return 1000 * statistics.median(float(subprocess.check_output(command)) for _ in range(7))
+
+
+def _trial(server: Server, fresh, settings: dict | None) -> Trial:
+    trial = Trial(TASKHUB, fresh, **settings or {})
+    if settings is None and server.name == "RabbitMQ":
+        trial.settings["store"] = f"sqlite:///{trial.folder}/store.db"
+    return trial
+
+
+def _redis_bytes(server: Server, trial: Trial, state: str, count: int):
+    if server.name == "Redis":
+        import redis
+
+        with redis.from_url(trial.url) as client:
+            yield (
+                f"server memory for each job {state}, B",
+                "taskhub",
+                client.info()["used_memory"] / count,
+            )
+
+
+SECTIONS = [side_by_side, workloads, features, footprint]
