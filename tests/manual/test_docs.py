@@ -1,0 +1,40 @@
+"""The Python in the README and the manual runs, and their links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def code_of(page):
+    """A page's blocks, which together make one program."""
+    return "\n\n".join(re.findall(r"(?ms)^```python\n(.*?)^```$", page.read_text()))
+
+
+def name(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=name)
+def test_a_pages_code_runs(page, tmp_path):
+    code = code_of(page)
+    (tmp_path / "app.py").write_text(code)
+    runner = ["-m", "pytest"] if "def test_" in code else []
+    env = {key: value for key, value in os.environ.items() if not key.startswith("TASKHUB_")}
+    subprocess.run([sys.executable, *runner, "app.py"], cwd=tmp_path, env=env, check=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_a_pages_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]

@@ -1,0 +1,38 @@
+"""Users' type checkers see through tasks."""
+
+import re
+
+from mypy import api
+
+PROGRAM = """\
+from taskhub import Hub
+
+hub = Hub()
+
+@hub.task
+def plain(n: int) -> str: return ""
+
+@hub.task(priority=1)
+async def awaited(text: str) -> bytes: return b""
+
+async def use() -> None:
+    reveal_type(plain(1))  # str
+    reveal_type(plain.using(delay=1).enqueue(1).result())  # str
+    reveal_type(await (await awaited.aenqueue("")).aresult())  # bytes
+    reveal_type(await awaited(""))  # bytes
+    reveal_type(plain.call(1).then(awaited).enqueue().result())  # bytes
+    reveal_type(hub.group([plain.call(1)]).enqueue().result())  # list[str]
+    reveal_type(await plain.enqueue(1).acancel())  # bool
+    plain.enqueue("1")  # arg-type
+    awaited.enqueue()  # call-arg
+    plain.using(priorty=1)  # call-arg
+"""
+
+
+def test_mypy_checks_arguments_and_infers_results(tmp_path):
+    (tmp_path / "app.py").write_text(PROGRAM)
+    output = api.run(["--config-file=", "--cache-dir", str(tmp_path), str(tmp_path / "app.py")])[0]
+    found = re.findall(r':(\d+): (?:note: Revealed type is "(.*)"|error: .*\[(.*)\])', output)
+    said = {int(line): (kind or code).replace("builtins.", "") for line, kind, code in found}
+    lines = enumerate(PROGRAM.splitlines(), 1)
+    assert said == {number: line.split("  # ")[1] for number, line in lines if "  # " in line}
