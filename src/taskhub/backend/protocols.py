@@ -185,6 +185,14 @@ class Reports(Protocol):
 
 
 @runtime_checkable
+class Overdraft(Protocol):
+    """For a backend whose `put` is refused when its server is nearly full."""
+
+    def put_owed(self, records: Sequence[Record]) -> None:
+        """Like `put`, but not refused then: these jobs must be stored before others can end."""
+
+
+@runtime_checkable
 class Table(Protocol):
     """Bytes by key, for keys of up to 512 bytes.
 

@@ -68,18 +68,23 @@ def enlist(connection: Connection, runs: Sequence[Run]) -> None:
         [
             Record(g.timer, steps.CHORES, due=g.next_look(now), task=TIMER, body=name.encode())
             for name, g in gates.items()
-        ]
+        ],
+        owed=True,
     )
 
 
 def leave(connection: Connection, runs: Sequence[Run], lease: float) -> None:
     """These jobs have been settled, admitted or not. Pass on whatever room there is."""
+    # After a lost reply this is called again, and a start must not be given back twice.
+    unstarted = {run.record.id for run in runs if run.outcome is None and not run.refunded}
+    for run in runs:
+        run.refunded = True
 
     def free(gate: Gate, own: list[Run], now: float) -> None:
         for run in own:
             gate.leave(run.record.id, run.hold.token)
-            if run.admitted and run.outcome is None:
-                gate.refund(run.admitted)
+            if run.admitted and run.record.id in unstarted:
+                gate.refund(run.admitted, now)
 
     for name, gate in _edit(connection, runs, free).items():
         _call(connection, name, gate, lease)
@@ -122,8 +127,8 @@ def _call(connection: Connection, name: str, gate: Gate, lease: float) -> Gate:
         gate = _reserve(connection, name, gate, called, emptied=not entries)
         for hold in holds:
             lifecycle.unpark(hold.record)
-        connection.settle(holds)
-        coming = _still_coming(connection, listed, {hold.record.id for hold in holds})
+        woken = {h.record.id for h, ok in zip(holds, connection.settle(holds), strict=True) if ok}
+        coming = _still_coming(connection, listed, woken)
         done = [
             entry for entry, (id, _, _) in zip(entries, listed, strict=True) if id not in coming
         ]
@@ -143,17 +148,24 @@ def _reserve(connection: Connection, name: str, seen: Gate, ids: list[str], empt
 
 
 def _still_coming(
-    connection: Connection, listed: list[tuple[str, str, str]], seized: set[str]
+    connection: Connection, listed: list[tuple[str, str, str]], woken: set[str]
 ) -> set[str]:
-    """Which of the jobs that could not be seized were only not parked yet. The rest have left."""
-    missed = [entry for entry in listed if entry[0] not in seized]
+    """Which of the jobs that were not woken may yet need their entries. The rest have left.
+
+    One may be about to be parked, or be in the hands of a caller that dies before it wakes it.
+    """
+    missed = [entry for entry in listed if entry[0] not in woken]
     records = connection.find((id, queue) for id, queue, _ in missed)
     now = connection.clock.now()
     return {
         id
         for id, _, token in missed
         if (record := records[id])
-        and (record.holder == token or lifecycle.state_of(record, now) is State.SCHEDULED)
+        and (
+            record.holder == token
+            or (record.holder and record.parked)
+            or lifecycle.state_of(record, now) is State.SCHEDULED
+        )
     }
 
 

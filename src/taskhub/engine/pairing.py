@@ -9,7 +9,7 @@ or a record without a message, which an idle worker picks up from the store.
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -24,6 +24,7 @@ from taskhub.backend import (
     Counts,
     Hold,
     Listener,
+    Overdraft,
     Record,
     State,
     Store,
@@ -35,6 +36,7 @@ _PAIRED = "~paired"
 
 _ORPHAN_SEARCH = 2.0
 _RECHECK = 1.0
+_SKEW_NOISE = 0.25
 
 
 class Paired(Store):
@@ -42,10 +44,17 @@ class Paired(Store):
         self._broker, self._store = broker, store
         self._deliveries: dict[tuple[str, str], Hold] = {}
         self._next_search: dict[str, float] = {}
+        self._skew = 0.0
+        """How far the broker's clock, which may be just this machine's, is ahead of the store's."""
 
     def put(self, records: Sequence[Record]) -> None:
         self._store.put(records)
         self._publish(records)
+
+    def put_owed(self, records: Sequence[Record]) -> None:
+        owed_put(self._store)(records)
+        with suppress(Unavailable):  # they are then found as records without messages
+            self._publish(records)
 
     def claim(self, queue: str, limit: int, token: str, seconds: float) -> Claim:
         if _internal(queue):
@@ -77,7 +86,7 @@ class Paired(Store):
             if not done:  # the next claim learns from the store what became of it
                 delivery.record.state = State.QUEUED
             elif _needs_message(hold.record):
-                delivery.record = _message(hold.record)
+                delivery.record = _message(hold.record, self._skew)
             else:
                 _drop(delivery)
             deliveries.append(delivery)
@@ -97,8 +106,11 @@ class Paired(Store):
         return self._broker.address()
 
     def now(self) -> float:
-        self._broker.now()
-        return self._store.now()
+        # In this order a slow reading makes messages early, which `_defer` puts right.
+        theirs, now = self._broker.now(), self._store.now()
+        if abs(theirs - now - self._skew) > _SKEW_NOISE:
+            self._skew = theirs - now
+        return now
 
     def browse(self, queue: str, state: State, offset: int, limit: int) -> list[Record]:
         return self._store.browse(queue, state, offset, limit)
@@ -125,14 +137,14 @@ class Paired(Store):
         self._store.close()
 
     def _publish(self, records: Sequence[Record]) -> None:
-        if messages := [_message(record) for record in records if _needs_message(record)]:
+        if messages := [_message(r, self._skew) for r in records if _needs_message(r)]:
             self._broker.put(messages)
 
     def _match(self, queue: str, deliveries: list[Hold], token: str, seconds: float) -> list[Hold]:
         """Lease the record behind each delivery, and put aside the deliveries that have none."""
         if strangers := [d.record for d in deliveries if d.record.holder != _PAIRED]:
             due = self._store.now() - _RECHECK
-            self._store.put([replace(record, due=due, lapses=0) for record in strangers])
+            owed_put(self._store)([replace(record, due=due, lapses=0) for record in strangers])
         by_id = {delivery.record.id: delivery for delivery in deliveries}
         holds = self._store.seize(queue, list(by_id), (State.QUEUED,), token, seconds)
         spare = [delivery for delivery in deliveries if by_id[delivery.record.id] is not delivery]
@@ -159,6 +171,10 @@ class Paired(Store):
             delivery.record = replace(_message(record), due=ours + wait)
 
 
+def owed_put(backend: Broker) -> Callable[[Sequence[Record]], None]:
+    return backend.put_owed if isinstance(backend, Overdraft) else backend.put
+
+
 def _internal(queue: str) -> bool:
     return queue.startswith("~")
 
@@ -168,13 +184,13 @@ def _needs_message(record: Record, leased: bool = False) -> bool:
     return waiting and record.due < NEVER and not _internal(record.queue)
 
 
-def _message(record: Record) -> Record:
+def _message(record: Record, skew: float = 0.0) -> Record:
     """Only a plain message keeps its body, for consumers other than taskhub."""
     return Record(
         record.id,
         record.queue,
         record.priority,
-        record.due,
+        record.due + skew,
         holder=_PAIRED,
         task=record.task,
         body=b"" if record.task else record.body,

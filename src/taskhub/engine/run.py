@@ -47,6 +47,7 @@ class Run(Struct, gc=False):
     limit: Limit | None = None
     admitted: float = 0.0
     """When that limit let it in."""
+    refunded: bool = False
 
     outcome: Outcome | None = None
     """None for a job that is settled without anything having happened to it."""

@@ -99,10 +99,11 @@ def fire(app: App, timers: Sequence[Hold]) -> None:
                 new = msgpack.encode(following)
             changes.append((record, Change(key, value, new)))
         lifecycle.purge(record, now)
-    connection.put([r for each in submissions if each.plain for r in each.records] + next_timers)
+    plain = [record for each in submissions if each.plain for record in each.records]
+    connection.put(plain + next_timers, owed=True)
     for submission in submissions:
         if not submission.plain:
-            submission.store()
+            submission.store(owed=True)
     made = connection.swap([change for _, change in changes])
     for (record, _), ok in zip(changes, made, strict=True):
         if not ok:  # the entry was edited meanwhile, and may still name this timer

@@ -18,7 +18,11 @@ from taskhub.engine.events import Event, Outcome
 from taskhub.engine.run import Run
 from taskhub.rules import lifecycle, steps
 
-LIVE = (State.SCHEDULED, State.QUEUED, State.RUNNING)
+_WAITING = (State.SCHEDULED, State.QUEUED)
+LIVE = (*_WAITING, State.RUNNING)
+
+_HEAD_START = 1.0
+"""How long a complete group is left to its last member's worker, before any other may take it."""
 
 Announce = Callable[[Event], object]
 
@@ -47,7 +51,7 @@ def settle(app: App, runs: Sequence[Run], announce: Announce | None = None) -> l
     if involved:
         lost = {id(run) for run, done in zip(runs, settled, strict=True) if not done}
         _after(app, involved, [run.record for run in involved if id(run) not in lost])
-        conclude(app, complete, announce)
+        conclude(app, connection.seize(steps.CHORES, complete, _WAITING, app.lease), announce)
     return settled
 
 
@@ -101,8 +105,8 @@ def cancel(app: App, ids: Sequence[str], hint: str | None = None) -> list[str]:
     return cancelled
 
 
-def _before(app: App, runs: list[Run]) -> list[Hold]:
-    """Have the runs' effects. Returns, leased, the jobs whose groups they complete."""
+def _before(app: App, runs: list[Run]) -> list[str]:
+    """Have the runs' effects. Returns the ids of the jobs whose groups they complete."""
     connection, now = app.connection, app.connection.clock.now()
     if parking := [run for run in runs if run.gate and not run.admitted]:
         gates.enlist(connection, parking)
@@ -125,12 +129,23 @@ def _before(app: App, runs: list[Run]) -> list[Hold]:
     joins.prepare(connection, at_new_step + spawned)
     tick = _keeper(app, [run.hold for run in runs])
     for batch in batches(spawned):
-        connection.put(batch)
+        connection.put(batch, owed=True)
         tick()
 
     ended = [run.record for run in runs if run.record.member and run.record.state in ENDED]
     complete = joins.report(connection, ended) if ended else []
-    return connection.seize(steps.CHORES, complete, (*LIVE, State.FAILED), app.lease)
+    _wake(app, complete)
+    return complete
+
+
+def _wake(app: App, ids: list[str]) -> None:
+    """Store these parked jobs as due soon. A mere lease, if it ran out, would leave them parked."""
+    connection = app.connection
+    while ids:
+        holds = connection.seize(steps.CHORES, ids, (*LIVE, State.FAILED), app.lease)
+        for hold in holds:
+            lifecycle.postpone(hold.record, connection.clock.now() + _HEAD_START)
+        ids = [h.record.id for h, ok in zip(holds, connection.settle(holds), strict=True) if not ok]
 
 
 def _has_effects(run: Run) -> bool:

@@ -41,14 +41,14 @@ class Submission:
         if app.enqueue_hooks:
             _offer(app, self.jobs, {}, group_by(self.records, _group_of))
 
-    def store(self) -> dict[str, str]:
+    def store(self, owed: bool = False) -> dict[str, str]:
         """Returns, for each job that was a duplicate, the id of the one that it duplicates."""
         if self.plain:
             self._connection.outbox.send(self.records)
             return {}
         records, duplicates = unique.reserve(self._connection, self.records)
         joins.prepare(self._connection, records)
-        self._connection.put(records)
+        self._connection.put(records, owed)
         return duplicates
 
 

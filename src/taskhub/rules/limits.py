@@ -69,10 +69,10 @@ class Gate(Struct, omit_defaults=True):
         if id in self.slots and self.slots[id][0] == token:
             del self.slots[id]
 
-    def refund(self, admitted: float) -> None:
-        """A job that was let in then has been handed back without starting."""
+    def refund(self, admitted: float, now: float) -> None:
+        """A job that was let in then has been handed back unstarted, and may still be counted."""
         for index, (until, count) in enumerate(self.starts):
-            if self.limit.rate and count and until >= admitted + self.limit.rate[1]:
+            if self.limit.rate and count and until >= admitted + self.limit.rate[1] > now:
                 self.starts[index] = until, count - 1
                 return
 

@@ -8,7 +8,7 @@ from contextlib import closing
 from taskhub.backend import BATCH, Listener
 from taskhub.engine import pausing
 from taskhub.engine.app import App
-from taskhub.engine.intake import Intake
+from taskhub.engine.intake import Batch, Intake
 from taskhub.rules import lifecycle
 from taskhub.worker.crew import Crew, kind_of
 from taskhub.worker.ledger import Ledger
@@ -16,6 +16,7 @@ from taskhub.worker.patience import Patience
 from taskhub.worker.pool import Pool
 
 _NAP = 0.2
+_RATE_LAG = 1.0
 
 
 class _Line:
@@ -90,7 +91,10 @@ class Feeder:
 
     def _claim(self, line: _Line, limit: int) -> None:
         clock = self._app.connection.clock
+        began = time.monotonic()
         batch = self._intake.claim(line.name, limit)
+        if (took := time.monotonic() - began) > min(_RATE_LAG, self._app.lease_of(line.name) / 2):
+            self._set_aside_late(batch, took)
         with self._crew.changed:
             spare = self._crew.dispatch(batch.ready) if batch.ready else []
         self._patience.recovered()
@@ -108,3 +112,14 @@ class Feeder:
         line.skim = 0 if spare else 2 * len(batch.aside)
         if not self._strict:
             self._lines[line.name] = self._lines.pop(line.name)
+
+    def _set_aside_late(self, batch: Batch, took: float) -> None:
+        """After a slow reply, a lease may be another's by now, and so may a place in a rate."""
+        ready, batch.ready = batch.ready, []
+        for run in ready:
+            lapsing = took > 0.75 * self._app.lease_of(run.hold.queue)
+            if lapsing or (run.policy.rate and took > _RATE_LAG):
+                lifecycle.release(run.record)
+                batch.aside.append(run)
+            else:
+                batch.ready.append(run)

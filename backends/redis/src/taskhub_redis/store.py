@@ -52,9 +52,10 @@ class Redis(Store):
         return int(seconds) + int(microseconds) / 1e6
 
     def put(self, records: Sequence[Record]) -> None:
-        for queue, part in group_by(records, _QUEUE).items():
-            for args in requests([(record.id, *encode(record)) for record in part]):
-                self._queues.add("put", queue, args)
+        self._add("put", records)
+
+    def put_owed(self, records: Sequence[Record]) -> None:
+        self._add("put_owed", records)
 
     def claim(self, queue: str, limit: int, token: str, seconds: float) -> Claim:
         claim = partial(self._queues.run, "claim", queue, token, ticks(seconds), limit, MAX_RECORD)
@@ -143,6 +144,11 @@ class Redis(Store):
 
     def close(self) -> None:
         self._server.close()
+
+    def _add(self, script: str, records: Sequence[Record]) -> None:
+        for queue, part in group_by(records, _QUEUE).items():
+            for args in requests([(record.id, *encode(record)) for record in part]):
+                self._queues.add(script, queue, args)
 
     def _settle(self, queue: str, holds: Sequence[Hold]) -> list[bool]:
         rows = [
