@@ -1,0 +1,171 @@
+"""The faults. Each is a generator that does harm, yields its victim, and then undoes the harm."""
+
+from __future__ import annotations
+
+import resource
+import signal
+import time
+from contextlib import suppress
+from functools import partial
+from random import Random
+
+import psutil
+
+from faults.rig import CLUSTERS, Rig
+from servers import rabbitmq, redis
+
+
+def end_worker(number, rig, random):
+    worker = random.choice(rig.workers)
+    code = worker.end(number)
+    assert code == (0 if number == signal.SIGTERM else -number), worker.output()
+    worker.start()
+    yield worker
+
+
+def end_producer(number, rig, random):
+    producer = random.choice(rig.producers)
+    producer.end(number)
+    producer.arguments[1] += "+"  # another seed
+    producer.start()
+    yield producer
+
+
+def signal_runner(number, rig, random):
+    worker = random.choice(rig.workers)
+    runners = worker.family()[2:]
+    yield from _signalled(worker, random.sample(runners, min(len(runners), 1)), number)
+
+
+def freeze_coordinator(rig, random):
+    worker = random.choice(rig.workers)
+    yield from _signalled(worker, worker.family()[:1], signal.SIGSTOP)
+
+
+def freeze_worker(rig, random):
+    worker = random.choice(rig.workers)
+    yield from _signalled(worker, worker.family(), signal.SIGSTOP)
+
+
+def freeze_producer(rig, random):
+    producer = random.choice(rig.producers)
+    yield from _signalled(producer, producer.family(), signal.SIGSTOP)
+
+
+def skew_clock(rig, random):
+    """The worker's replacement is an hour off, for the rest of the run."""
+    worker = random.choice(rig.workers[1:])
+    worker.env["FAULTS_SKEW"] = random.choice(["3600", "-3600"])
+    worker.end(signal.SIGTERM)
+    worker.start()
+    yield worker
+
+
+def disturb(how, rig, random):
+    client = random.choice(rig.workers + rig.producers)
+    with getattr(random.choice(client.proxies), how)():
+        yield client
+
+
+def end_server(how, rig, random):
+    server = random.choice(rig.servers)
+    getattr(server, how)()
+    yield None
+    server.start()
+
+
+def freeze_server(rig, random):
+    server = random.choice(rig.servers)
+    server.freeze()
+    yield None
+    server.thaw()
+
+
+def fill_disk(rig, random):
+    """No client can write past a file's first page, which needs no mount and no privilege."""
+    processes = [client.family()[0] for client in rig.workers + rig.producers]
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for process in processes:
+        process.rlimit(resource.RLIMIT_FSIZE, (4096, usual[1]))
+    yield None
+    for process in processes:
+        process.rlimit(resource.RLIMIT_FSIZE, usual)
+
+
+def fill_memory(rig, random):
+    server = random.choice(rig.servers)
+    if isinstance(server, redis.Redis):
+        server.call("CONFIG", "SET", "maxmemory", 1)
+        yield None
+        server.call("CONFIG", "SET", "maxmemory", 0)
+    else:
+        server.control("set_vm_memory_high_watermark", "0")
+        yield None
+        server.control("set_vm_memory_high_watermark", "0.4")
+
+
+def fail_over(rig, random):
+    """The primary stays dead until the workers are back at work without it."""
+    (cluster,) = rig.servers
+    if isinstance(cluster, rabbitmq.Cluster):  # each node leads some queues, or will in its turn
+        dead = cluster.nodes[len(rig.history.faults[:-1]) % 3]
+        dead.kill()
+    elif isinstance(cluster, redis.Cluster):
+        dead = cluster.kill_primary(random.choice(["{taskhub}", "{taskhub:default}"]))
+    else:
+        dead = cluster.kill_primary()
+    yield None
+    yield None
+    dead.start()
+    if not isinstance(cluster, rabbitmq.Cluster):
+        cluster.start()  # which waits for the replicas to catch up
+    time.sleep(3)  # Sentinels do not start a failover so soon after the last
+
+
+def _signalled(client, processes, number):
+    _send(processes, number)
+    yield client
+    _send(processes, signal.SIGCONT)
+
+
+def _send(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def repertoire(rig: Rig) -> dict:
+    """The faults that this backend can have, by name."""
+    if rig.backend in CLUSTERS:
+        return {"failover": fail_over}
+    faults = {
+        "kill coordinator": partial(end_worker, signal.SIGKILL),
+        "terminate coordinator": partial(end_worker, signal.SIGTERM),
+        "freeze coordinator": freeze_coordinator,
+        "freeze worker": freeze_worker,
+        "kill runner": partial(signal_runner, signal.SIGKILL),
+        "terminate runner": partial(signal_runner, signal.SIGTERM),
+        "freeze runner": partial(signal_runner, signal.SIGSTOP),
+        "kill producer": partial(end_producer, signal.SIGKILL),
+        "terminate producer": partial(end_producer, signal.SIGTERM),
+        "freeze producer": freeze_producer,
+    }
+    if rig.backend == "sqlite":
+        return faults | {"full disk": fill_disk}
+    for how in ("cut", "stall", "half_close", "lose_replies"):
+        faults[f"proxy: {how}"] = partial(disturb, how)
+    faults["kill server"] = partial(end_server, "kill")
+    faults["restart server"] = partial(end_server, "stop")
+    faults["freeze server"] = freeze_server
+    if rig.backend != "mongo":  # which has no limit of its own
+        faults["full memory"] = fill_memory
+    if rig.backend != "amqp":  # which has no clock, so its clients go by their own
+        faults["skewed clock"] = skew_clock
+    return faults
+
+
+def deal(names: list[str], count: int, random: Random) -> list[str]:
+    """Every fault once, and then any. Those that take long to heal come up less often."""
+    slow = ("kill server", "restart server", "full memory", "skewed clock")
+    more = random.choices(names, [0.2 if name in slow else 1 for name in names], k=count)
+    return (random.sample(names, len(names)) + more)[:count]

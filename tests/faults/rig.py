@@ -1,0 +1,114 @@
+"""A backend's servers, with real workers and producers that reach them through proxies."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+import psutil
+
+from faults.history import CLIENT, FOLDER, History
+from faults.proxy import Proxy
+from servers import HOST, Server, mongo, rabbitmq, redis
+from taskhub import Hub
+
+# By name: the broker and, if there is another, the store. A confirmed write survives their crash.
+SINGLE = {
+    "sqlite": lambda: [],
+    "redis": lambda: [redis.Redis(aof=True)],
+    "mongo": lambda: [mongo.Mongo(ttlMonitorSleepSecs=5)],
+    "amqp": lambda: [rabbitmq.RabbitMQ()],
+    "amqp+store": lambda: [rabbitmq.RabbitMQ(), redis.Redis(aof=True)],
+}
+CLUSTERS = {
+    "sentinel": lambda: [redis.Sentinel(aof=True)],
+    "redis-cluster": lambda: [redis.Cluster(aof=True)],
+    "replica-set": lambda: [mongo.ReplicaSet()],
+    "quorum": lambda: [rabbitmq.Cluster()],
+}
+WORKER = ["taskhub", "worker", "faults.load:hub", "--processes=2", "--threads=2", "--grace=2"]
+
+
+class Client(Server):
+    """A worker or a producer."""
+
+    url = ""
+
+    def __init__(self, name: str, arguments: list[str], env: dict[str, str]) -> None:
+        super().__init__()
+        self.name, self.arguments, self.env = name, arguments, env | {CLIENT: name}
+        self.proxies: list[Proxy] = []
+        self.ever: set[psutil.Process] = set()
+        """Every process that it has been seen to have."""
+
+    def command(self):
+        return [sys.executable, "-m", *self.arguments]
+
+    def environment(self):
+        return self.env
+
+    def ready(self):
+        return True
+
+    def family(self) -> list[psutil.Process]:
+        """Its main process and, for a worker, then the nursery and the runners."""
+        with suppress(psutil.NoSuchProcess):
+            self.ever.update(family := self._family())
+            return family
+        return []
+
+    def end(self, number: int) -> int:
+        """Signal the main process alone, which must take the others with it. Returns its code."""
+        self.family()
+        self.process.send_signal(number)
+        code = self.process.wait(60)
+        self._end([])
+        return code
+
+    def close(self) -> None:
+        super().close()
+        for process in self.ever:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+class Rig(ExitStack):
+    def __init__(self, backend: str, query: str = "", scheme: str = "sqlite", **env: str) -> None:
+        """`query` is added to the broker's URL, and `scheme` names SQLite or a variant of it."""
+        super().__init__()
+        self.backend, self._query, self._scheme, self._env = backend, query, scheme, env
+        self.workers: list[Client] = []
+        self.producers: list[Client] = []
+
+    def __enter__(self) -> Rig:
+        with ExitStack() as stack:
+            self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="faults-")))
+            self.history = stack.enter_context(closing(History(self.folder)))
+            self.servers = [stack.enter_context(s) for s in (SINGLE | CLUSTERS)[self.backend]()]
+            urls = [s.url for s in self.servers] or [f"{self._scheme}:///{self.folder}/jobs.db"]
+            self._urls = urls[0] + self._query, "".join(urls[1:])
+            self.hub = stack.enter_context(Hub(self._urls[0], store=self._urls[1]))
+            self.push(stack.pop_all())
+        return self
+
+    def add_worker(self) -> None:
+        self.workers.append(self.start(f"worker-{len(self.workers)}", WORKER))
+
+    def add_producer(self, seed: int, rate: float) -> None:
+        name = f"producer-{len(self.producers)}"
+        self.producers.append(self.start(name, ["faults.load", f"{seed} {name}", str(rate)]))
+
+    def start(self, name: str, arguments: list[str]) -> Client:
+        paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        env = self._env | {FOLDER: str(self.folder), "PYTHONPATH": os.pathsep.join(paths)}
+        client, (url, store) = Client(name, arguments, env), self._urls
+        # A cluster tells its clients where its nodes are, so they would go around a proxy.
+        for server in self.servers if self.backend in SINGLE else ():
+            client.proxies.append(proxy := self.enter_context(closing(Proxy(server.port))))
+            direct, proxied = f"{HOST}:{server.port}/", f"{HOST}:{proxy.port}/"
+            url, store = url.replace(direct, proxied), store.replace(direct, proxied)
+        client.env |= {"TASKHUB_URL": url, "TASKHUB_STORE": store}
+        return self.enter_context(client)

@@ -1,0 +1,123 @@
+"""One run: start the load, inject fault after fault, let the workers drain, and gather evidence."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import time
+from random import Random
+
+from faults import load
+from faults.checker import Evidence
+from faults.faults import deal, repertoire
+from faults.history import Fault, wait_until
+from faults.rig import Rig
+from taskhub.backend import State
+from taskhub.engine import repair
+from taskhub.testing.contract.harness import is_dead
+
+PATIENCE = 90.0
+
+
+def begin(rig: Rig, seed: int, rate: float, workers: int = 2, producers: int = 2) -> None:
+    tick = rig.hub.call("faults.load.work", args=["tick"])
+    rig.hub.scheduler.add(tick, every=load.TICK, id="tick")
+    for _ in range(workers):
+        rig.add_worker()
+    for _ in range(producers):
+        rig.add_producer(seed, rate / producers)
+    _await_workers(rig, since=0)
+
+
+def inject(rig: Rig, seed: int, count: int, only: list[str] | None = None) -> None:
+    random, faults = Random(seed), repertoire(rig)
+    for name in deal(only or list(faults), count, random):
+        rig.history.faults.append(fault := Fault(name, None, time.monotonic()))
+        steps = faults[name](rig, random)
+        victim = next(steps)
+        fault.victim = victim and victim.name
+        fault.spreads = rig.backend == "sqlite" and name.startswith("freeze")
+        if not name.startswith(("kill", "terminate", "skewed", "failover")):
+            # Mostly brief, and otherwise long enough for leases to run out.
+            time.sleep(load.LEASE * random.choice((0.05, 0.1, 0.3, 1.3)))
+        next(steps, None)
+        fault.healed = time.monotonic()
+        fault.recovered = _await_workers(rig, since=fault.healed)
+        next(steps, None)
+        print(rig.backend, fault, file=sys.stderr)
+
+
+def finish(rig: Rig, jobs: int = 0, patience: float = PATIENCE) -> Evidence:
+    """Once so many jobs are confirmed. Gives up on a backlog that is still for `patience`."""
+    history, app = rig.history, rig.hub._app
+    wait_until(lambda: len(history.confirmed) >= jobs, load.LONGEST)
+    (rig.folder / "enough").touch()
+    for producer in rig.producers:
+        assert producer.process.wait(PATIENCE) == 0, producer.output()
+    now, stuck = time.monotonic(), []
+    if not wait_until(lambda: history.latest.get("tick", 0) > now, patience):
+        stuck.append("the schedule has stopped")
+    rig.hub.scheduler.remove("tick")
+    stuck += _drain(rig, patience)
+    if rig.hub.has_store() and not stuck:
+        now = time.monotonic()
+        prober = rig.start("prober", ["faults.load"])
+        assert prober.process.wait(PATIENCE) == 0, prober.output()
+        stuck += _drain(rig, patience)
+        stuck += [f"the key of {j}" for j in history.confirmed if j.offered > now and j.duplicate]
+    stuck += _stop_workers(rig)
+    history.close()
+
+    ids = [job.id for job in history.confirmed]
+    queues = app.connection.backend.counts()
+    return Evidence(
+        history.confirmed,
+        list(history.runs.values()),
+        history.faults,
+        [record for name in queues for record in repair.browse(app, name, State.FAILED, 0, 1000)],
+        app.connection.find((id, None) for id in ids) if rig.hub.has_store() else None,
+        stuck,
+    )
+
+
+def _await_workers(rig: Rig, since: float) -> float:
+    """Wait until each has started a job, with no restart, and return when that was."""
+
+    def are_back():
+        for client in rig.workers + rig.producers:
+            assert client.process.poll() is None, f"{client.name} has exited:\n{client.output()}"
+        return all(rig.history.latest.get(worker.name, 0) > since for worker in rig.workers)
+
+    assert wait_until(are_back, PATIENCE), [rig.history.faults[-1:], *map(_log, rig.workers)]
+    return time.monotonic()
+
+
+def _log(worker) -> str:
+    return f"{worker.name}: {worker.output()}"
+
+
+def _drain(rig: Rig, patience: float) -> list[str]:
+    """Wait until nothing is left to do, taskhub's own chores included. Returns what is left."""
+    backend, empty = rig.hub._app.connection.backend, 0
+    began = time.monotonic()
+    # A bare broker's counts miss jobs that are on the move, so one look is not enough.
+    while empty < (1 if rig.hub.has_store() else 5):
+        left = {name: n for name, n in backend.counts().items() if n.total > n.failed}
+        empty = 0 if left else empty + 1
+        if left and time.monotonic() > max(began, *rig.history.latest.values()) + patience:
+            return [f"{name} still has {counts}" for name, counts in left.items()]
+        time.sleep(0.3)
+    return []
+
+
+def _stop_workers(rig: Rig) -> list[str]:
+    """Returns the processes that are left behind, by these workers or by those killed before."""
+    for worker in rig.workers:
+        assert worker.end(signal.SIGTERM) == 0, worker.output()
+    everyone = [process for worker in rig.workers for process in worker.ever]
+
+    def left():
+        return [f"{p}" for p in everyone if p.is_running() and not is_dead(p.pid)]
+
+    wait_until(lambda: not left(), 10)
+    return left()
