@@ -74,3 +74,11 @@ def bench(session: nox.Session) -> None:
     """Measure taskhub beside its peers, and rewrite docs/performance.md. Run nothing beside it."""
     install(session, "bench")
     session.run("python", "benchmarks/run.py", *session.posargs)
+
+
+@nox.session(default=False)
+def soak(session: nox.Session) -> None:
+    """Long runs under faults, and then one for leaks. For options: `nox -s soak -- --help`."""
+    install(session, "tests")
+    for arguments in [session.posargs] if session.posargs else [[], ["--steady=600"]]:
+        session.run("python", "-m", "faults.soak", *arguments, env={"PYTHONPATH": "tests"})

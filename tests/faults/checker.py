@@ -120,5 +120,5 @@ def over_a_limit(evidence: Evidence) -> Iterator[str]:
 
 def slow_to_recover(evidence: Evidence, bound: float) -> Iterator[str]:
     for fault in evidence.faults:
-        if fault.recovered - fault.healed > bound:
-            yield f"after {fault}, workers took {fault.recovered - fault.healed:.1f} s"
+        if fault.recovery > bound:
+            yield f"after {fault}, workers took {fault.recovery:.1f} s"

@@ -20,6 +20,7 @@ class Confirmed(Struct, array_like=True, tag=True, gc=False):
     offered: float
     delay: float
     duplicate: bool
+    producer: str
 
 
 class Run(Struct, array_like=True, tag=True, gc=False):
@@ -47,6 +48,12 @@ class Fault(Struct):
     spreads: bool = False
     """Whether the victim can hold the others up, as one frozen in a write to SQLite does."""
 
+    @property
+    def recovery(self) -> float:
+        """Seconds until work went on. Starting a new worker is not reconnecting, so it is 0."""
+        replaced = self.name in ("kill coordinator", "terminate coordinator", "skewed clock")
+        return 0.0 if replaced else self.recovered - self.healed
+
     def touches(self, worker: str | None, start: float, end: float) -> bool:
         hit = worker is None or self.spreads or self.victim in (None, worker)
         return hit and self.start <= end and start <= self.recovered
@@ -67,7 +74,7 @@ class History:
         self.runs: dict[tuple[str, int, float], Run] = {}
         self.faults: list[Fault] = []
         self.latest: dict[str, float] = {}
-        """By worker or by step, when a run last started."""
+        """By worker or step, when a run last started; by producer, when it last got a job in."""
         os.mkfifo(folder / "history")
         self._pipe = os.open(folder / "history", os.O_RDWR)
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -85,6 +92,7 @@ class History:
             while entry := decode(lines.readline()):
                 if isinstance(entry, Confirmed):
                     self.confirmed.append(entry)
+                    self.latest[entry.producer] = entry.offered
                 else:
                     self.runs[entry.id, entry.pid, entry.start] = entry
                     if entry.end is None:

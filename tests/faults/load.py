@@ -133,7 +133,8 @@ def _offer(kinds, batch):
     offered = time.monotonic()
     jobs = hub.enqueue_many([kinds[kind][1](key) for kind, key in batch])
     for job, (kind, _) in zip(jobs, batch, strict=True):
-        tell(Confirmed(job.id, kind, offered, DELAY * (kind == "delayed"), job.duplicate))
+        delay = DELAY * (kind == "delayed")
+        tell(Confirmed(job.id, kind, offered, delay, job.duplicate, os.environ[CLIENT]))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from taskhub import Hub
 
 # By name: the broker and, if there is another, the store. A confirmed write survives their crash.
 SINGLE = {
-    "sqlite": lambda: [],
+    "sqlite": list,
     "redis": lambda: [redis.Redis(aof=True)],
     "mongo": lambda: [mongo.Mongo(ttlMonitorSleepSecs=5)],
     "amqp": lambda: [rabbitmq.RabbitMQ()],
@@ -77,7 +77,7 @@ class Client(Server):
 
 class Rig(ExitStack):
     def __init__(self, backend: str, query: str = "", scheme: str = "sqlite", **env: str) -> None:
-        """`query` is added to the broker's URL, and `scheme` names SQLite or a variant of it."""
+        """`query` is added to the broker's URL, and `scheme` is the clients' kind of SQLite."""
         super().__init__()
         self.backend, self._query, self._scheme, self._env = backend, query, scheme, env
         self.workers: list[Client] = []
@@ -88,7 +88,7 @@ class Rig(ExitStack):
             self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="faults-")))
             self.history = stack.enter_context(closing(History(self.folder)))
             self.servers = [stack.enter_context(s) for s in (SINGLE | CLUSTERS)[self.backend]()]
-            urls = [s.url for s in self.servers] or [f"{self._scheme}:///{self.folder}/jobs.db"]
+            urls = [s.url for s in self.servers] or [f"sqlite:///{self.folder}/jobs.db"]
             self._urls = urls[0] + self._query, "".join(urls[1:])
             self.hub = stack.enter_context(Hub(self._urls[0], store=self._urls[1]))
             self.push(stack.pop_all())
@@ -110,5 +110,6 @@ class Rig(ExitStack):
             client.proxies.append(proxy := self.enter_context(closing(Proxy(server.port))))
             direct, proxied = f"{HOST}:{server.port}/", f"{HOST}:{proxy.port}/"
             url, store = url.replace(direct, proxied), store.replace(direct, proxied)
+        url = url.replace("sqlite", self._scheme, 1)
         client.env |= {"TASKHUB_URL": url, "TASKHUB_STORE": store}
         return self.enter_context(client)

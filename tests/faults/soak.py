@@ -23,11 +23,11 @@ def under_faults(backend: str, options: argparse.Namespace) -> tuple[str, dict[s
         trial.begin(rig, options.seed, options.rate / share)
         trial.inject(rig, options.seed, faults)
         evidence = trial.finish(rig, jobs)
-    worst = max(evidence.faults, key=lambda fault: fault.recovered - fault.healed)
+    worst = max(evidence.faults, key=lambda fault: fault.recovery)
     figures = (
         f"{len(evidence.faults)} faults, {len({job.id for job in evidence.confirmed})} jobs, "
         f"{len(evidence.runs)} runs, {len(list(checker.duplicates(evidence)))} repeated, "
-        f"slowest recovery {worst.recovered - worst.healed:.1f} s ({worst.name}), "
+        f"slowest recovery {worst.recovery:.1f} s ({worst.name}), "
         f"{time.monotonic() - began:.0f} s"
     )
     return figures, checker.check(evidence, RECOVERY)

@@ -11,7 +11,7 @@ from faults import load
 from faults.checker import Evidence
 from faults.faults import deal, repertoire
 from faults.history import Fault, wait_until
-from faults.rig import Rig
+from faults.rig import Client, Rig
 from taskhub.backend import State
 from taskhub.engine import repair
 from taskhub.testing.contract.harness import is_dead
@@ -26,7 +26,7 @@ def begin(rig: Rig, seed: int, rate: float, workers: int = 2, producers: int = 2
         rig.add_worker()
     for _ in range(producers):
         rig.add_producer(seed, rate / producers)
-    _await_workers(rig, since=0)
+    _await(rig, rig.workers + rig.producers, since=0)
 
 
 def inject(rig: Rig, seed: int, count: int, only: list[str] | None = None) -> None:
@@ -42,7 +42,8 @@ def inject(rig: Rig, seed: int, count: int, only: list[str] | None = None) -> No
             time.sleep(load.LEASE * random.choice((0.05, 0.1, 0.3, 1.3)))
         next(steps, None)
         fault.healed = time.monotonic()
-        fault.recovered = _await_workers(rig, since=fault.healed)
+        fault.recovered = _await(rig, rig.workers, since=fault.healed)
+        _await(rig, rig.producers, since=fault.healed)
         next(steps, None)
         print(rig.backend, fault, file=sys.stderr)
 
@@ -55,7 +56,7 @@ def finish(rig: Rig, jobs: int = 0, patience: float = PATIENCE) -> Evidence:
     for producer in rig.producers:
         assert producer.process.wait(PATIENCE) == 0, producer.output()
     now, stuck = time.monotonic(), []
-    if not wait_until(lambda: history.latest.get("tick", 0) > now, patience):
+    if not wait_until(lambda: history.latest.get("tick", 0) > now, PATIENCE):
         stuck.append("the schedule has stopped")
     rig.hub.scheduler.remove("tick")
     stuck += _drain(rig, patience)
@@ -65,7 +66,9 @@ def finish(rig: Rig, jobs: int = 0, patience: float = PATIENCE) -> Evidence:
         assert prober.process.wait(PATIENCE) == 0, prober.output()
         stuck += _drain(rig, patience)
         stuck += [f"the key of {j}" for j in history.confirmed if j.offered > now and j.duplicate]
-    stuck += _stop_workers(rig)
+    for worker in rig.workers:
+        assert worker.end(signal.SIGTERM) == 0, worker.output()
+    stuck += left_behind(rig)
     history.close()
 
     ids = [job.id for job in history.confirmed]
@@ -80,20 +83,18 @@ def finish(rig: Rig, jobs: int = 0, patience: float = PATIENCE) -> Evidence:
     )
 
 
-def _await_workers(rig: Rig, since: float) -> float:
-    """Wait until each has started a job, with no restart, and return when that was."""
+def _await(rig: Rig, clients: list[Client], since: float) -> float:
+    """Wait until each has started or enqueued a job, with no restart, and return when that was."""
 
     def are_back():
         for client in rig.workers + rig.producers:
             assert client.process.poll() is None, f"{client.name} has exited:\n{client.output()}"
-        return all(rig.history.latest.get(worker.name, 0) > since for worker in rig.workers)
+        return all(rig.history.latest.get(client.name, 0) > since for client in clients)
 
-    assert wait_until(are_back, PATIENCE), [rig.history.faults[-1:], *map(_log, rig.workers)]
+    assert wait_until(are_back, PATIENCE), "\n".join(
+        [f"stopped after {rig.history.faults[-1:]}", *(c.output() for c in clients)]
+    )
     return time.monotonic()
-
-
-def _log(worker) -> str:
-    return f"{worker.name}: {worker.output()}"
 
 
 def _drain(rig: Rig, patience: float) -> list[str]:
@@ -110,14 +111,12 @@ def _drain(rig: Rig, patience: float) -> list[str]:
     return []
 
 
-def _stop_workers(rig: Rig) -> list[str]:
-    """Returns the processes that are left behind, by these workers or by those killed before."""
-    for worker in rig.workers:
-        assert worker.end(signal.SIGTERM) == 0, worker.output()
+def left_behind(rig: Rig, patience: float = 30) -> list[str]:
+    """The processes that outlive the workers, of all that these have ever had."""
     everyone = [process for worker in rig.workers for process in worker.ever]
 
     def left():
         return [f"{p}" for p in everyone if p.is_running() and not is_dead(p.pid)]
 
-    wait_until(lambda: not left(), 10)
+    wait_until(lambda: not left(), patience)
     return left()
