@@ -93,6 +93,7 @@ def test_documents_that_are_not_records_do_not_stop_a_claim(store, db, name):
     db[f"{name}_jobs"].insert_many(
         [{"_id": "a", "body": "hello", **place}, {"_id": "b", "record": b"\xc1", **place}]
     )
+    store.claim("q", 5, "lapsing", 0)
     plain, damaged = (hold.record for hold in store.claim("q", 5, "t", 60).holds)
     assert (plain.task, plain.body, damaged.body) == ("", b"hello", b"\xc1")
 

@@ -29,10 +29,10 @@ LAPSE: list[Document] = [
     {
         "$set": {
             "state": State.QUEUED.value,
-            "rank": {"$subtract": [USUAL, "$priority"]},
-            "at": "$due",
-            "lapses": {"$add": ["$lapses", 1]},
-            "stamp": {"$add": ["$stamp", 1]},
+            "rank": {"$subtract": [USUAL, {"$ifNull": ["$priority", 0]}]},
+            "at": {"$ifNull": ["$due", 0]},
+            "lapses": {"$sum": ["$lapses", 1]},
+            "stamp": {"$sum": ["$stamp", 1]},
             "token": "$$REMOVE",
         }
     }
