@@ -57,7 +57,7 @@ def ceiling(value: float) -> float:
     if value <= 0:
         return 1
     unit = 10.0 ** math.floor(math.log10(value))
-    return next(step * unit for step in (1, 2, 4, 6, 8, 10) if step * unit >= value)
+    return next(step * unit for step in (1, 1.2, 1.6, 2, 3, 4, 6, 8, 10) if step * unit >= value)
 
 
 def _blank() -> list[Column]:

@@ -11,7 +11,7 @@ from taskhub.dashboard.selection import Selection
 _PATIENCE = 0.15
 """How long a request waits, so that a small retry is over by the time that the page is shown."""
 
-_SHOWN = 20.0
+_SHOWN, _SHOWN_IF_STOPPED = 30.0, 3600.0
 
 
 class BulkRetry(threading.Thread):
@@ -55,4 +55,8 @@ class Retries:
 
     def recent(self) -> list[BulkRetry]:
         now = time.monotonic()
-        return [r for r in self._retries if r.ended is None or now - r.ended < _SHOWN]
+        return [
+            retry
+            for retry in self._retries
+            if now - (retry.ended or now) < (_SHOWN_IF_STOPPED if retry.error else _SHOWN)
+        ]

@@ -21,9 +21,10 @@ function patch(old, fresh) {
 }
 
 // Rows move as the data does, and a button must not become another row's under the pointer.
-const aiming = () => document.querySelector(":is(tr, .failure) button:hover") && performance.now() - moved < 3000;
 let moved = -Infinity;
 addEventListener("pointermove", () => (moved = performance.now()));
+const aiming = () =>
+  performance.now() - moved < 3000 && document.querySelector(":is(tr, .failure) button:hover");
 
 async function refresh() {
   const offline = document.getElementById("offline");

@@ -1,0 +1,102 @@
+import html
+import re
+import socket
+import threading
+from contextlib import ExitStack
+
+import pytest
+import uvicorn
+from playwright.sync_api import expect, sync_playwright
+from starlette.testclient import TestClient
+
+from servers import HOST, install
+from taskhub import Hub
+from taskhub.dashboard import Dashboard
+
+PATIENCE = 120_000
+"""Milliseconds that a browser waits for what must happen, however busy the machine is."""
+
+
+class Visitor(TestClient):
+    """Reads pages and submits their forms, as a browser without scripts would."""
+
+    def read(self, page, **query):
+        response = self.get(page, params=query or None)
+        assert response.status_code == 200, response.text
+        return self.words(response)
+
+    def press(self, label, page, **query):
+        form = r'action="([^"]+)"[^>]*>\s*<input [^>]*value="([^"]+)">\s*<button[^>]*>'
+        action, token = re.search(f"{form}{label}<", self.get(page, params=query).text).groups()
+        return self.words(self.post(html.unescape(action), data={"csrf": token}))
+
+    @staticmethod
+    def words(response):
+        return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", response.text)).split())
+
+
+@pytest.fixture
+def hub():
+    with Hub("memory://", attempts=1) as hub:
+        yield hub
+
+
+@pytest.fixture
+def divide(hub):
+    @hub.task(name="divide")
+    def divide(a, b=0):
+        print("dividing", a)
+        return a / b
+
+    return divide
+
+
+@pytest.fixture
+def visit():
+    with ExitStack() as stack:
+        yield lambda app, **options: stack.enter_context(Visitor(app, **options))
+
+
+@pytest.fixture
+def visitor(hub, visit):
+    return visit(Dashboard(hub, authorize=lambda request: True))
+
+
+@pytest.fixture
+def host():
+    """Serves ASGI apps on loopback, and returns their URLs."""
+
+    def host(app):
+        listener = stack.enter_context(socket.create_server((HOST, 0)))
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(setattr, server, "should_exit", True)
+        return f"http://{HOST}:{listener.getsockname()[1]}"
+
+    with ExitStack() as stack:
+        yield host
+
+
+# Not for the session: while Playwright runs, no other test could start an event loop.
+@pytest.fixture(scope="module")
+def browser():
+    program = install("chromium", apt=["chromium"])
+    expect.set_options(timeout=PATIENCE)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+
+
+@pytest.fixture
+def page(browser):
+    """A tab that says yes to every question, and in which no script or style may go wrong."""
+    problems = []
+    with browser.new_context(http_credentials={"username": "any", "password": "sésame"}) as context:
+        context.set_default_timeout(PATIENCE)
+        page = context.new_page()
+        page.on("dialog", lambda dialog: dialog.accept())
+        page.on("pageerror", problems.append)
+        page.on("console", lambda line: "Security" in line.text and problems.append(line.text))
+        yield page
+    assert not problems
