@@ -14,9 +14,10 @@ def hub():
 def test_a_sample_is_bounded_and_a_long_queue_hides_no_other(hub):
     for queue, size in {"a": 50, "b": 2, "c": 30}.items():
         hub.queue(queue).put_many(range(size))
-    jobs, complete = hub.sample("queued", size=10)
+    jobs, complete, stats = hub.sample("queued", size=10)
     assert [job.queue for job in jobs] == [*"bb", *"cccc", *"aaaa"]
     assert not complete
+    assert stats["a"].queued == 50
 
 
 def test_a_sample_knows_when_it_has_every_job(hub):
@@ -25,7 +26,7 @@ def test_a_sample_knows_when_it_has_every_job(hub):
     assert hub.sample("queued", size=4).complete
     assert hub.sample("queued", "a", size=3).complete
     assert not hub.sample("queued", "a", size=2).complete
-    assert hub.sample("failed") == ([], True)
+    assert hub.sample("failed").complete
 
 
 def test_retry_takes_a_test_of_each_job(hub):

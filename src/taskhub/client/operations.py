@@ -38,6 +38,8 @@ class Sample(NamedTuple):
     jobs: list[JobInfo]
     complete: bool
     """Whether these are all the jobs in the state."""
+    stats: Stats
+    """The counts by which the queues were chosen, which are slow to take again in a backlog."""
 
 
 class Operations:
@@ -108,7 +110,7 @@ class Operations:
     def sample(self, state: State | str, queue: str | None = None, *, size: int = BATCH) -> Sample:
         """The first jobs of each queue, `size` at most, so that a long queue hides no other."""
         state, size = _state(state), whole("size", size)
-        stats = self.stats() if queue is None else Stats()
+        stats = self.stats()
         # Short queues go first, and leave the rest of their shares to the long ones.
         names = sorted(self._queues(queue, state, stats), key=lambda q: getattr(stats[q], state, 0))
         records: list[Record] = []
@@ -118,7 +120,7 @@ class Operations:
             found = repair.browse(self._app, name, state, 0, min(share + 1, BATCH))
             records += islice(found, share)
             complete &= next(found, None) is None
-        return Sample(describe(self._app, records), complete)
+        return Sample(describe(self._app, records), complete, stats)
 
     def retry(
         self,

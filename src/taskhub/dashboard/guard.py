@@ -66,7 +66,7 @@ class Guard:
 
     async def _refusal(self, request: Request) -> Response | None:
         # A stranger's domain can be made to resolve to loopback, and the browser then trusts it.
-        if self.hosts and _hostname(request) not in map(str.lower, self.hosts):
+        if self.hosts and _hostname(request) not in {host.lower() for host in self.hosts}:
             return PlainTextResponse("The dashboard does not answer to this host name.", 400)
         if self.password and not secrets.compare_digest(_password(request), self.password.encode()):
             challenge = {"WWW-Authenticate": 'Basic realm="taskhub", charset="UTF-8"'}

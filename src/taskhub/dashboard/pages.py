@@ -50,10 +50,12 @@ def overview(request: Request) -> Response:
 
 def jobs(request: Request) -> Response:
     hub, selection = hub_of(request), Selection.of(request)
-    stats, store = hub.stats(), hub.has_store()
+    store = hub.has_store()
     state = request.query_params.get("state", State.QUEUED if store else State.FAILED)
     listed = store or state == State.FAILED
-    read, complete = hub.sample(state, selection.queue, size=SAMPLE) if listed else ([], True)
+    read, complete, stats = (
+        hub.sample(state, selection.queue, size=SAMPLE) if listed else ([], True, hub.stats())
+    )
     return render(
         request,
         "jobs",
@@ -69,7 +71,7 @@ def jobs(request: Request) -> Response:
 
 def failures(request: Request) -> Response:
     hub, queue = hub_of(request), Selection.of(request).queue
-    read, complete = hub.sample(State.FAILED, queue, size=SAMPLE)
+    read, complete, _ = hub.sample(State.FAILED, queue, size=SAMPLE)
     return render(
         request,
         "failures",
