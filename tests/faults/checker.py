@@ -25,6 +25,7 @@ class Evidence(Struct):
     """Of the confirmed jobs. None on a bare broker, which cannot look them up."""
     stuck: list[str] = []
     """What was left waiting, held or running, when nothing should have been."""
+    lease: float = 3.0
 
 
 def check(evidence: Evidence, recovery: float) -> dict[str, list[str]]:
@@ -84,12 +85,12 @@ def unexplained_duplicates(evidence: Evidence) -> Iterator[str]:
     """
     born = {job.id: job.offered for job in evidence.confirmed}
     for run in sorted(evidence.runs, key=lambda run: run.start):
-        born.setdefault(run.id, born.get(run.key, run.start - load.LEASE))
+        born.setdefault(run.id, born.get(run.key, run.start - evidence.lease))
     for first, second in duplicates(evidence):
         if evidence.records is None:
             exposed = None, born[first.id], second.start
         else:
-            settled = first.end + load.LEASE if first.end else second.start
+            settled = first.end + evidence.lease if first.end else second.start
             exposed = first.worker, first.start, min(settled, second.start)
         if not any(fault.touches(*exposed) for fault in evidence.faults):
             yield f"{first} ran again as {second}"

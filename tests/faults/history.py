@@ -71,6 +71,7 @@ def _pipe() -> int:
 class History:
     def __init__(self, folder: Path) -> None:
         self.confirmed: list[Confirmed] = []
+        self.jobs = 0
         self.runs: dict[tuple[str, int, float], Run] = {}
         self.faults: list[Fault] = []
         self.latest: dict[str, float] = {}
@@ -92,6 +93,7 @@ class History:
             while entry := decode(lines.readline()):
                 if isinstance(entry, Confirmed):
                     self.confirmed.append(entry)
+                    self.jobs += not entry.duplicate
                     self.latest[entry.producer] = entry.offered
                 else:
                     self.runs[entry.id, entry.pid, entry.start] = entry

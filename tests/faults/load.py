@@ -11,7 +11,6 @@ from pathlib import Path
 from faults.history import CLIENT, FOLDER, Confirmed, Run, tell
 from taskhub import Abort, Failure, Fixed, Hub, Unavailable, current_job
 
-LEASE = 3.0
 KEYS = "abc"
 CONCURRENCY = 2
 RATE, PERIOD = 10, 4.0
@@ -24,7 +23,11 @@ if skew := int(os.environ.get("FAULTS_SKEW", 0)):
     time.time_ns = lambda: _time_ns() + skew * 10**9
     time.time = lambda: time.time_ns() / 1e9
 
-hub = Hub(lease=LEASE, backoff=Fixed(0.1), keep=float(os.environ.get("FAULTS_KEEP", 3600)))
+hub = Hub(
+    lease=float(os.environ.get("FAULTS_LEASE", 30)),
+    keep=float(os.environ.get("FAULTS_KEEP", 3600)),
+    backoff=Fixed(0.1),
+)
 
 
 @contextmanager
@@ -115,12 +118,12 @@ def produce(seed: str, rate: float) -> None:
     kinds = ANYWHERE | (WITH_A_STORE if hub.has_store() else {})
     weights = [weight for weight, _ in kinds.values()]
     enough, deadline = Path(os.environ[FOLDER], "enough"), time.monotonic() + LONGEST
-    batch = [(kind, key) for kind in kinds for key in KEYS]
+    batch = [(kind, key) for kind in kinds for key in KEYS]  # so that a short run has them all
     while not enough.exists() and (began := time.monotonic()) < deadline:
         with suppress(Unavailable):
             _offer(kinds, batch)
         time.sleep(max(began + len(batch) / rate - time.monotonic(), 0))
-        size = random.randint(1, max(int(rate / 3), 1))
+        size = random.randint(1, 60)
         batch = [(kind, random.choice(KEYS)) for kind in random.choices([*kinds], weights, k=size)]
 
 

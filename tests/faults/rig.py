@@ -29,7 +29,9 @@ CLUSTERS = {
     "replica-set": lambda: [mongo.ReplicaSet()],
     "quorum": lambda: [rabbitmq.Cluster()],
 }
-WORKER = ["taskhub", "worker", "faults.load:hub", "--processes=2", "--threads=2", "--grace=2"]
+SLOW = ("mongo", "replica-set")
+"""Emulated on Arm, where they need longer leases, larger batches and a lighter load."""
+WORKER = ["taskhub", "worker", "faults.load:hub", "--processes=2", "--grace=2"]
 
 
 class Client(Server):
@@ -80,6 +82,8 @@ class Rig(ExitStack):
         """`query` is added to the broker's URL, and `scheme` is the clients' kind of SQLite."""
         super().__init__()
         self.backend, self._query, self._scheme, self._env = backend, query, scheme, env
+        self.lease, self._threads = (10.0, 25) if backend in SLOW else (3.0, 2)
+        self._env["FAULTS_LEASE"] = str(self.lease)
         self.workers: list[Client] = []
         self.producers: list[Client] = []
 
@@ -95,7 +99,8 @@ class Rig(ExitStack):
         return self
 
     def add_worker(self) -> None:
-        self.workers.append(self.start(f"worker-{len(self.workers)}", WORKER))
+        name = f"worker-{len(self.workers)}"
+        self.workers.append(self.start(name, [*WORKER, f"--threads={self._threads}"]))
 
     def add_producer(self, seed: int, rate: float) -> None:
         name = f"producer-{len(self.producers)}"

@@ -5,17 +5,17 @@ from __future__ import annotations
 import argparse
 import sys
 import time
+import traceback
 from concurrent.futures import ProcessPoolExecutor, as_completed
 
 from faults import checker, steady, trial
-from faults.rig import CLUSTERS, SINGLE, Rig
+from faults.rig import CLUSTERS, SINGLE, SLOW, Rig
 
 RECOVERY = 10.0
-EMULATED = ("mongo", "replica-set")
 
 
 def under_faults(backend: str, options: argparse.Namespace) -> tuple[str, dict[str, list[str]]]:
-    clustered, share = backend in CLUSTERS, 5 if backend in EMULATED else 1
+    clustered, share = backend in CLUSTERS, 5 if backend in SLOW else 1
     faults = options.faults or (3 if clustered else 100)
     jobs = options.jobs or (10_000 if clustered else 100_000) // share
     began = time.monotonic()
@@ -49,7 +49,10 @@ def main() -> None:
     with ProcessPoolExecutor(len(backends) if options.steady else options.at_once) as pool:
         futures = {pool.submit(run, backend, options): backend for backend in backends}
         for future in as_completed(futures):
-            figures, complaints = future.result()
+            try:
+                figures, complaints = future.result()
+            except Exception as error:  # the other runs go on
+                figures, complaints = "no figures", {"broke off": traceback.format_exception(error)}
             passed &= not complaints
             print(f"{futures[future]}: {'FAILED' if complaints else 'passed'}: {figures}")
             for promise, listed in complaints.items():

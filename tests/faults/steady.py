@@ -9,7 +9,7 @@ from statistics import median
 import psutil
 
 from faults import trial
-from faults.rig import Rig
+from faults.rig import SLOW, Rig
 from servers import mongo, redis
 
 KEEP = 10
@@ -21,13 +21,13 @@ SLACK = {"MB of memory": 3, "descriptors": 6, "kB stored": 150}
 def watch(backend: str, options: argparse.Namespace) -> tuple[str, dict[str, list[str]]]:
     samples = []
     with Rig(backend, FAULTS_KEEP=str(KEEP)) as rig:
-        trial.begin(rig, options.seed, RATE, workers=1, producers=1)
+        trial.begin(rig, options.seed, RATE / (5 if backend in SLOW else 1), workers=1, producers=1)
         began = time.monotonic()
         while time.monotonic() < began + options.steady:
             time.sleep(options.steady / 60)
             rig.hub.purge("failed")  # which otherwise stay, as promised
             samples.append(_measure(rig))
-        jobs = len(rig.history.confirmed)
+        jobs = rig.history.jobs
     quarter = len(samples) // 4
     figures, grown = [f"{jobs} jobs"], []
     for name, series in zip(SLACK, zip(*samples, strict=True), strict=True):

@@ -3,7 +3,7 @@
 import pytest
 
 from faults import checker, trial
-from faults.rig import SINGLE, Rig
+from faults.rig import SINGLE, SLOW, Rig
 
 SEED = 1
 PROCESSES = ["kill coordinator", "kill runner", "freeze coordinator", "kill producer"]
@@ -21,7 +21,7 @@ FAULTS = {
 @pytest.mark.parametrize("backend", SINGLE)
 def test_every_promise_holds_under_faults(backend):
     with Rig(backend) as rig:
-        trial.begin(rig, SEED, rate=10 if backend == "mongo" else 100, producers=1)
+        trial.begin(rig, SEED, rate=10 if backend in SLOW else 100, producers=1)
         trial.inject(rig, SEED, len(FAULTS[backend]), only=FAULTS[backend])
         evidence = trial.finish(rig)
     assert checker.check(evidence, recovery=trial.PATIENCE) == {}

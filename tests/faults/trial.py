@@ -39,7 +39,7 @@ def inject(rig: Rig, seed: int, count: int, only: list[str] | None = None) -> No
         fault.spreads = rig.backend == "sqlite" and name.startswith("freeze")
         if not name.startswith(("kill", "terminate", "skewed", "failover")):
             # Mostly brief, and otherwise long enough for leases to run out.
-            time.sleep(load.LEASE * random.choice((0.05, 0.1, 0.3, 1.3)))
+            time.sleep(random.choice((0.15, 0.3, 1, 1.3 * rig.lease)))
         next(steps, None)
         fault.healed = time.monotonic()
         fault.recovered = _await(rig, rig.workers, since=fault.healed)
@@ -51,7 +51,7 @@ def inject(rig: Rig, seed: int, count: int, only: list[str] | None = None) -> No
 def finish(rig: Rig, jobs: int = 0, patience: float = PATIENCE) -> Evidence:
     """Once so many jobs are confirmed. Gives up on a backlog that is still for `patience`."""
     history, app = rig.history, rig.hub._app
-    wait_until(lambda: len(history.confirmed) >= jobs, load.LONGEST)
+    wait_until(lambda: history.jobs >= jobs, load.LONGEST)
     (rig.folder / "enough").touch()
     for producer in rig.producers:
         assert producer.process.wait(PATIENCE) == 0, producer.output()
@@ -80,6 +80,7 @@ def finish(rig: Rig, jobs: int = 0, patience: float = PATIENCE) -> Evidence:
         [record for name in queues for record in repair.browse(app, name, State.FAILED, 0, 1000)],
         app.connection.find((id, None) for id in ids) if rig.hub.has_store() else None,
         stuck,
+        rig.lease,
     )
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import time
 from enum import StrEnum
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 FORMAT = 1
 """The version of everything stored. A backend saves it, and refuses data with a higher one."""
@@ -26,6 +26,13 @@ MAX_RECORD = 12 * 2**20
 
 MAX_NAME = 128
 """UTF-8 bytes in a queue's name or a job's id."""
+
+# Decoding checks these at next to no cost, so that a damaged number never reaches a backend.
+Time = Annotated[float, Meta(ge=-1e11, le=1e11)]
+Count = Annotated[int, Meta(ge=0, le=2**31)]
+Index = Annotated[int, Meta(ge=0, le=2**20)]
+Priority = Annotated[int, Meta(ge=PRIORITIES[-1], le=PRIORITIES[0])]
+Name = Annotated[str, Meta(max_length=MAX_NAME)]
 
 
 class State(StrEnum):
@@ -69,8 +76,8 @@ class Step(Struct, omit_defaults=True):
 
     task: str = ""
     body: bytes = b""
-    queue: str = "default"
-    priority: int = 0
+    queue: Name = "default"
+    priority: Priority = 0
     codec: str = "json"
     options: dict[str, Any] | None = None
     piped: bool = False
@@ -84,8 +91,8 @@ class Step(Struct, omit_defaults=True):
 class Join(Struct, frozen=True, omit_defaults=True):
     """The group that a job is waiting for."""
 
-    id: str
-    size: int
+    id: Name
+    size: Index
     allow_failures: bool = False
 
 
@@ -93,8 +100,8 @@ class Member(Struct, frozen=True, gc=False):
     """A job's place in a group."""
 
     job_id: str
-    join_id: str
-    index: int
+    join_id: Name
+    index: Index
 
 
 class Record(Struct, omit_defaults=True, gc=False):
@@ -105,15 +112,15 @@ class Record(Struct, omit_defaults=True, gc=False):
     record into bytes or a document and back.
     """
 
-    id: str
-    queue: str
-    priority: int = 0
-    due: float = 0.0
+    id: Name
+    queue: Name
+    priority: Priority = 0
+    due: Time = 0.0
     """Seconds since the epoch, on `Broker.now`'s clock. A waiting job is ready from then on. A
     failed job ended then. A succeeded or cancelled job is forgotten then, and with 0, at once."""
     state: State = State.QUEUED
     """A waiting job is always stored as QUEUED; it counts as SCHEDULED until it is due."""
-    lapses: int = 0
+    lapses: Count = 0
     """Leases that ended without a settle. The backend adds to it, and the core resets it."""
     holder: str = ""
     """The token of the live lease, on a running job that was read with `lookup` or `browse`."""
@@ -125,25 +132,25 @@ class Record(Struct, omit_defaults=True, gc=False):
     options: dict[str, Any] | None = None
     """The options given at the call that the worker needs."""
     headers: dict[str, str] | None = None
-    enqueued: float = 0.0
+    enqueued: Time = 0.0
     """0 marks a message from a publisher other than taskhub."""
-    expires: float = 0.0
-    unique: str = ""
-    unique_for: float = 0.0
+    expires: Time = 0.0
+    unique: Name = ""
+    unique_for: Time = 0.0
 
-    attempts: int = 0
-    strikes: int = 0
+    attempts: Count = 0
+    strikes: Count = 0
     """Times that a process died while it held this job, whoever was to blame."""
-    crashes: int = 0
+    crashes: Count = 0
     """Those of the strikes at which this job was running alone."""
-    unknown_since: float = 0.0
-    parked: float = 0.0
+    unknown_since: Time = 0.0
+    parked: Time = 0.0
     """While it waits for a limit: the `due` that it had, which is its place in line."""
-    revivals: int = 0
+    revivals: Count = 0
     worker: str = ""
-    started: float = 0.0
-    ended: float = 0.0
-    keep: float = 0.0
+    started: Time = 0.0
+    ended: Time = 0.0
+    keep: Time = 0.0
     error: Failure | None = None
     result: Value | None = None
     log: str = ""
@@ -152,7 +159,7 @@ class Record(Struct, omit_defaults=True, gc=False):
     steps: list[Step] | None = None
     """What follows the current call. A workflow is one job, rewritten from step to step."""
     input: Value | None = None
-    depth: int = 0
+    depth: Count = 0
     join: Join | None = None
     member: Member | None = None
     stashed: bool = False

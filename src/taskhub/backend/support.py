@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from taskhub.backend.record import FORMAT, Record
+from taskhub.backend.soundness import check_steps
 from taskhub.errors import FormatError
 
 T = TypeVar("T")
@@ -20,9 +21,13 @@ _decode = msgspec.msgpack.Decoder(Record).decode
 def unpack(data: bytes, id: str, queue: str) -> Record:
     """Undo `pack`. Garbage becomes a record that the core fails at once, with the bytes kept."""
     try:
-        return _decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        record = _decode(data)
+        if record.steps:
+            check_steps(record.steps)
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return Record(id, queue, body=bytes(data), codec="~damaged")
+    record.id = id or record.id  # or it could never be settled
+    return record
 
 
 def check_format(found: int, url: str) -> None:

@@ -11,6 +11,7 @@ from msgspec import Struct, msgpack
 
 from taskhub.engine import schedules
 from taskhub.engine.app import App
+from taskhub.engine.entries import reader
 from taskhub.engine.tasks import digest
 
 INTERVAL = 20.0
@@ -27,6 +28,9 @@ class _Deploy(Struct):
 
     def is_same_app(self, other: _Deploy) -> bool:
         return self.module == other.module or not set(self.queues).isdisjoint(other.queues)
+
+
+_decode = reader(dict[str, _Deploy])
 
 
 def sync(app: App) -> None:
@@ -53,7 +57,7 @@ def _check_in(app: App, version: str, retired: list[str]) -> dict[str, _Deploy]:
 
     def rewrite(key: str, value: bytes | None) -> tuple[bytes, None]:
         now = app.connection.clock.now()
-        stored = msgpack.decode(value, type=dict[str, _Deploy]) if value else {}
+        stored = _decode(value) or {}
         first_seen = stored[version].first_seen if version in stored else now
         stored[version] = _Deploy(app.module, app.queues(), first_seen, now, list(app.schedules))
         deploys.clear()

@@ -13,15 +13,17 @@ from itertools import islice
 from msgspec import msgpack
 
 from taskhub.backend import BATCH, Change, Hold, Record, State, group_by, new_id
+from taskhub.backend.record import Name
 from taskhub.engine.connection import Connection
+from taskhub.engine.entries import named_by, reader
 from taskhub.engine.run import Run
 from taskhub.rules import lifecycle, steps
 from taskhub.rules.limits import Gate, Limit
 
 TIMER = "~gate"
 
-_decode = msgpack.Decoder(Gate).decode
-_listed = msgpack.Decoder(tuple[str, str, str]).decode
+_decode = reader(Gate)
+_listed = reader(tuple[Name, Name, str])
 """An entry of the waiting list: the job's id, its queue, and the token that it is parked under."""
 
 
@@ -92,7 +94,7 @@ def leave(connection: Connection, runs: Sequence[Run], lease: float) -> None:
 
 def ring(connection: Connection, timer: Hold, lease: float) -> None:
     """Do a timer's work, and rewrite it for its next turn or its end."""
-    name = timer.record.body.decode()
+    name = named_by(timer.record)
     gate = _rewrite(connection, {name: None}, lambda *_: None).get(name)
     if gate:
         gate = _call(connection, name, gate, lease)
@@ -107,7 +109,7 @@ def any_waiting(connection: Connection, queues: Collection[str]) -> bool:
     """Judged by the first in line at each gate, so that a backlog costs nothing."""
     after = ""
     while connection.has_store and (entry := next(connection.scan("waiting/", 1, after), None)):
-        if _listed(entry[1])[1] in queues:
+        if (listed := _listed(entry[1])) and listed[1] in queues:
             return True
         after = f"waiting/{entry[0].split('/')[1]}/~"
     return False
@@ -117,7 +119,7 @@ def _call(connection: Connection, name: str, gate: Gate, lease: float) -> Gate:
     """Make waiting jobs ready again, for as many as there is room."""
     while gate.crowded and (room := min(gate.room(), BATCH)):
         entries = list(islice(connection.scan(f"waiting/{name}/", page=room), room))
-        listed = [_listed(value) for _, value in entries]
+        listed = [job for _, value in entries if (job := _listed(value))]
         holds = [
             hold
             for queue, part in group_by(listed, lambda entry: entry[1]).items()
@@ -129,9 +131,7 @@ def _call(connection: Connection, name: str, gate: Gate, lease: float) -> Gate:
             lifecycle.unpark(hold.record)
         woken = {h.record.id for h, ok in zip(holds, connection.settle(holds), strict=True) if ok}
         coming = _still_coming(connection, listed, woken)
-        done = [
-            entry for entry, (id, _, _) in zip(entries, listed, strict=True) if id not in coming
-        ]
+        done = [entry for entry in entries if entry[0].split("/", 4)[-1] not in coming]
         connection.swap([Change(key, value, None) for key, value in done])
         if coming or not entries:  # whoever is listing or parking a job calls again afterwards
             break
@@ -188,9 +188,10 @@ def _rewrite(
     def rewrite(key: str, value: bytes | None) -> tuple[bytes | None, float | None]:
         name, now = key.removeprefix("gate/"), connection.clock.now()
         limit = limits[name]
-        gate = _decode(value) if value else Gate(limit) if limit else None
+        gate = _decode(value) or (Gate(limit) if limit else None)
         if gate is None:
             return None, None
+        gate.limit = limit or gate.limit
         gate.forget(now)
         edit(name, gate, now)
         gates[name], until = gate, gate.needed_until()

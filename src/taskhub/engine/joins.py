@@ -14,10 +14,12 @@ from taskhub.backend import Change, Record, State, group_by, new_id
 from taskhub.backend.record import Failure, Join, Member, Value
 from taskhub.engine import results
 from taskhub.engine.connection import Connection, batches
+from taskhub.engine.entries import reader
 from taskhub.engine.results import Part
+from taskhub.errors import JobNotFound
 from taskhub.rules import lifecycle, steps
 
-_entries = msgpack.Decoder(list[tuple[int, Part]]).decode
+_entries = reader(list[tuple[int, Part]])
 
 
 def prepare(connection: Connection, records: Iterable[Record]) -> None:
@@ -85,9 +87,12 @@ def _gather(connection: Connection, join: Join, tick: Callable[[], object]) -> l
     found: dict[int, Part] = {}
     for _, data in connection.scan(f"result/{join.id}/", page=200):
         tick()
-        for index, part in _entries(data):
+        for index, part in _entries(data) or ():
             if isinstance(part, Value) and part.codec == results.STASH:
-                part = results.inline(connection, part)
+                try:
+                    part = results.inline(connection, part)
+                except (JobNotFound, ValueError):
+                    continue
             # The first report wins, except that a retried member's replaces its failure.
             if index not in found or isinstance(found[index], Failure):
                 found[index] = part
@@ -119,7 +124,8 @@ def _flip(connection: Connection, members: Sequence[Member], on: bool) -> dict[s
             bits = bytearray(value)
             for member in by_join[join_id]:
                 byte, mask = member.index >> 3, 1 << (member.index & 7)
-                bits[byte] = bits[byte] | mask if on else bits[byte] & ~mask
+                if byte < len(bits):  # else one of the two is damaged
+                    bits[byte] = bits[byte] | mask if on else bits[byte] & ~mask
             value = bytes(bits)
         states[join_id] = value
         return value, None

@@ -7,9 +7,11 @@ import time
 from msgspec import msgpack
 
 from taskhub.engine.connection import Connection
+from taskhub.engine.entries import reader
 
 FRESH = 0.5
 _KEY = "paused"
+_read = reader(frozenset[str])
 
 
 def paused(connection: Connection, within: float | None = None) -> frozenset[str]:
@@ -34,4 +36,4 @@ def set_paused(connection: Connection, queue: str, on: bool) -> None:
 
 
 def _decode(value: bytes | None) -> frozenset[str]:
-    return frozenset(msgpack.decode(value) if value else ())
+    return _read(value) or frozenset()

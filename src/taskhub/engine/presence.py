@@ -9,6 +9,7 @@ from msgspec import Struct, msgpack
 
 from taskhub.backend import Change
 from taskhub.engine.connection import Connection
+from taskhub.engine.entries import reader
 from taskhub.rules.units import moment
 
 INTERVAL = 2.0
@@ -55,6 +56,9 @@ class Activity(Struct, frozen=True):
     queues: dict[str, Tally]
 
 
+_worker, _tallies = reader(WorkerInfo), reader(dict[str, Tally])
+
+
 def announce(connection: Connection, name: str, info: WorkerInfo | None) -> None:
     value, until = msgpack.encode(info) if info else None, connection.clock.now() + 5 * INTERVAL
     connection.update([f"worker/{name}"], lambda key, old: (value, until))
@@ -62,14 +66,14 @@ def announce(connection: Connection, name: str, info: WorkerInfo | None) -> None
 
 def workers(connection: Connection) -> list[WorkerInfo]:
     connection.need_store("listing workers")
-    return [msgpack.decode(value, type=WorkerInfo) for _, value in connection.scan("worker/")]
+    return [info for _, value in connection.scan("worker/") if (info := _worker(value))]
 
 
 def record(connection: Connection, tallies: dict[str, Tally]) -> None:
     start = int(connection.clock.now()) // BUCKET * BUCKET
 
     def rewrite(key: str, value: bytes | None) -> tuple[bytes, float]:
-        totals = msgpack.decode(value, type=dict[str, Tally]) if value else {}
+        totals = _tallies(value) or {}
         for queue, tally in tallies.items():
             totals.setdefault(queue, Tally()).add(tally)
         return msgpack.encode(totals), start + _HISTORY
@@ -80,7 +84,7 @@ def record(connection: Connection, tallies: dict[str, Tally]) -> None:
 def activity(connection: Connection) -> list[Activity]:
     connection.need_store("the history of activity")
     return [
-        Activity(start, msgpack.decode(value, type=dict[str, Tally]))
+        Activity(start, _tallies(value) or {})
         for key, value in connection.scan("activity/")
         if (start := moment(int(key.removeprefix("activity/"))))
     ]

@@ -12,9 +12,11 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from taskhub.backend import Change, Hold, Record, State, new_id
-from taskhub.backend.record import Step
+from taskhub.backend.record import Name, Step, Time
+from taskhub.backend.soundness import check_steps
 from taskhub.engine.app import App, log
 from taskhub.engine.connection import Connection
+from taskhub.engine.entries import named_by, reader
 from taskhub.engine.submission import Submission
 from taskhub.engine.tasks import digest
 from taskhub.errors import Unavailable, Unsupported
@@ -34,12 +36,15 @@ class Entry(Struct, omit_defaults=True):
     steps: list[Step]
     timing: Timing
     overlap: bool = True
-    next_run: float = 0.0
+    next_run: Time = 0.0
     runs: int = 0
-    timer: str = ""
+    timer: Name = ""
+
+    def __post_init__(self) -> None:
+        check_steps(self.steps)
 
 
-_decode = msgpack.Decoder(Entry).decode
+_decode = reader(Entry)
 
 
 def save(connection: Connection, entry: Entry) -> None:
@@ -50,7 +55,7 @@ def save(connection: Connection, entry: Entry) -> None:
     key = _PREFIX + entry.id
     while True:
         value, now = connection.get([key])[0], connection.clock.now()
-        old = _decode(value) if value else None
+        old = _decode(value)
         if old and old.timing == entry.timing:
             new = replace(entry, next_run=old.next_run, runs=old.runs, timer=old.timer)
         elif (first := entry.timing.first(now)) is None:
@@ -67,33 +72,40 @@ def save(connection: Connection, entry: Entry) -> None:
 
 def remove(connection: Connection, id: str) -> bool:
     need_table(connection)
-    while value := connection.get([_PREFIX + id])[0]:
+    while (value := connection.get([_PREFIX + id])[0]) is not None:
         if connection.swap([Change(_PREFIX + id, value, None)])[0]:
-            _stop_timer(connection, _decode(value).timer)
+            if entry := _decode(value):
+                _stop_timer(connection, entry.timer)
             return True
     return False
 
 
 def entries(connection: Connection) -> Iterator[Entry]:
     need_table(connection)
-    return (_decode(value) for _, value in connection.scan(_PREFIX))
+    return (entry for _, value in connection.scan(_PREFIX) if (entry := _decode(value)))
 
 
 def fire(app: App, timers: Sequence[Hold]) -> None:
     """Enqueue each timer's job, arm the next tick, and rewrite the timer for its end."""
     connection = app.connection
-    keys = [_PREFIX + timer.record.body.decode() for timer in timers]
+    keys = [_PREFIX + named_by(timer.record) for timer in timers]
     now, changes, next_timers, submissions = connection.clock.now(), [], [], []
     for timer, key, value in zip(timers, keys, connection.get(keys), strict=True):
-        record, entry = timer.record, _decode(value) if value else None
+        record, entry = timer.record, _decode(value)
         if entry is None or entry.timer != record.id:
             if (age := now - record.enqueued) < _ENTRY_PATIENCE and not record.lapses:
                 lifecycle.postpone(record, now + max(min(age, 0.5), 0.01))
                 continue
         else:
+            try:
+                tick = entry.timing.after(entry.next_run, entry.runs + 1, now)
+            except Exception:  # perhaps only this machine lacks the time zone
+                log.exception("the next tick of the schedule %r cannot be worked out", entry.id)
+                lifecycle.postpone(record, now + _ENTRY_PATIENCE)
+                continue
             submissions += _job(app, entry)
             new = None
-            if tick := entry.timing.after(entry.next_run, entry.runs + 1, now):
+            if tick:
                 following = replace(entry, next_run=tick, runs=entry.runs + 1, timer=new_id())
                 next_timers.append(_timer(following, now))
                 new = msgpack.encode(following)

@@ -11,16 +11,21 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from taskhub.backend import ENDED, Change, Record, group_by
+from taskhub.backend.record import Name, Time
 from taskhub.engine.connection import Connection
+from taskhub.engine.entries import reader
 from taskhub.rules.lifecycle import UNIQUE_ECHO
 
 
 class _Holder(Struct, array_like=True):
-    id: str
-    queue: str
-    since: float
+    id: Name
+    queue: Name
+    since: Time
     window: bool
     """Whether the key holds until it expires, rather than until the job ends."""
+
+
+_decode = reader(_Holder)
 
 
 def reserve(connection: Connection, records: list[Record]) -> tuple[list[Record], dict[str, str]]:
@@ -37,7 +42,7 @@ def reserve(connection: Connection, records: list[Record]) -> tuple[list[Record]
             if ok:
                 winners[key] = pending.pop(key).id
         held = dict(zip(pending, connection.get(list(pending)), strict=True))
-        holders = {key: msgpack.decode(value, type=_Holder) for key, value in held.items() if value}
+        holders = {key: holder for key, value in held.items() if (holder := _decode(value))}
         jobs = connection.find((holder.id, holder.queue) for holder in holders.values())
         for key, holder in holders.items():
             job = jobs[holder.id]
@@ -62,7 +67,7 @@ def release(connection: Connection, ended: Sequence[Record]) -> None:
     owners = {(_key(job), job.id) for job in ended if not job.unique_for or not job.due}
 
     def drop(key: str, value: bytes | None) -> tuple[bytes | None, None]:
-        mine = value and (key, msgpack.decode(value, type=_Holder).id) in owners
+        mine = (holder := _decode(value)) and (key, holder.id) in owners
         return None if mine else value, None
 
     connection.update({key for key, _ in owners}, drop)

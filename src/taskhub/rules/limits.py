@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+from taskhub.backend.record import Count, Time
 
 _CALL_PATIENCE = 2.0
 """How long room is kept for a job that was called from the waiting list."""
@@ -14,21 +17,28 @@ _START_MARGIN = 0.04
 
 _POLL = 1.0
 
+Concurrency = Annotated[int, Meta(ge=1)]
+Rate = tuple[Concurrency, Annotated[float, Meta(ge=1e-10, le=1e11)]]
+
 
 class Limit(Struct, frozen=True):
-    concurrency: int | None
-    rate: tuple[int, float] | None
+    concurrency: Concurrency | None
+    rate: Rate | None
+
+    def __post_init__(self) -> None:
+        if not (self.concurrency or self.rate):
+            raise ValueError("a limit needs a concurrency or a rate")
 
 
 class Gate(Struct, omit_defaults=True):
     """Who is inside one limit. All workers share it, and change it by compare-and-set."""
 
     limit: Limit
-    slots: dict[str, tuple[str, float]] = {}
+    slots: dict[str, tuple[str, Time]] = {}
     """By job id: the token of its lease, and when the slot lapses."""
-    starts: list[tuple[float, int]] = []
+    starts: list[tuple[Time, Count]] = []
     """When some starts stop counting against the rate, and how many; earliest first."""
-    called: dict[str, float] = {}
+    called: dict[str, Time] = {}
     """Jobs on their way from the waiting list, and until when room is kept for each."""
     crowded: bool = False
     """Whether jobs are waiting, so that newcomers must queue behind them."""

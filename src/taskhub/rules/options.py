@@ -144,7 +144,7 @@ def _rate(name: str, value: object) -> list[float]:
     if match and (unit := _UNITS.get(match[3]) or _UNITS.get(match[3].removesuffix("s"))):
         count, period = int(match[1]), float(match[2] or 1) * unit
         if count and period:
-            return [count, period]
+            return [count, seconds(f"the period of {name}", period)]
     raise Invalid(f"{name} must look like '10/s', '100/m', '5/h', '1/d' or '3/10s', not {value!r}")
 
 

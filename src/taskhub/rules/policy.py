@@ -7,7 +7,9 @@ from typing import Any
 
 from msgspec import Struct, convert
 
+from taskhub.backend.record import Time
 from taskhub.rules.backoff import Backoff, Exponential
+from taskhub.rules.limits import Concurrency, Rate
 from taskhub.rules.units import seconds
 
 DAY = 86400.0
@@ -15,13 +17,13 @@ _DEFAULT_BACKOFF = Exponential(2)
 
 
 class Policy(Struct, frozen=True):
-    timeout: float | None = 3600.0
+    timeout: Time | None = 3600.0
     attempts: int = 3
     backoff: Any = None
     retry_on: Sequence[str] | None = None
-    keep: float = DAY
-    concurrency: int | None = None
-    rate: tuple[int, float] | None = None
+    keep: Time = DAY
+    concurrency: Concurrency | None = None
+    rate: Rate | None = None
     key: str | None = None
 
     @classmethod

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from datetime import datetime
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from taskhub.backend import NEVER
+from taskhub.backend.record import Time
 from taskhub.errors import Invalid
 from taskhub.rules.options import flag, suggestion
 from taskhub.rules.units import Duration, instant, seconds, whole
@@ -24,8 +26,8 @@ _ALIASES = {
 
 
 class Timing(Struct, frozen=True, omit_defaults=True):
-    start: float | None = None
-    every: float | None = None
+    start: Time | None = None
+    every: Annotated[float, Meta(ge=0.01, le=NEVER)] | None = None
     cron: str | None = None
     tz: str = "UTC"
     repeats: int = 0

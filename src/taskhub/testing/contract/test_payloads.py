@@ -37,12 +37,13 @@ def everything(id):
     step = Step(TEXT, BYTES, "$q", -3, "raw", options, piped=True)
     return job(
         id,
-        **dict.fromkeys(["task", "codec", "unique", "worker", "log"], TEXT),
+        **dict.fromkeys(["task", "codec", "worker", "log"], TEXT),
         **dict.fromkeys(["attempts", "strikes", "crashes", "revivals", "depth"], 3),
         **dict.fromkeys(["due", "enqueued", "started", "ended", "unknown_since"], PAST + 1 / 3),
         **dict.fromkeys(["expires", "unique_for", "keep"], 4e9 + 1 / 3),
         priority=-7,
         stashed=True,
+        unique=TEXT[:100],
         body=BYTES,
         options=options,
         headers={"$a": "$b", "a.b": TEXT, "_id": "", "x-death": "é"},
@@ -50,7 +51,7 @@ def everything(id):
         result=Value(BYTES, "raw", "task"),
         input=Value(b""),
         progress=(1 / 3, TEXT),
-        steps=[step, Step(members=[[step], []], allow_failures=True), Step(handler=[step])],
+        steps=[step, Step(members=[[step], [step]], allow_failures=True), Step(handler=[step])],
         join=Join("$j", 2, allow_failures=True),
         member=Member("$p", "$j", 1),
     )
