@@ -95,6 +95,7 @@ def test_flags_beat_the_file(tmp_path):
         ("w.toml", "[pools.a]\nretries = 2", "pools.a: unknown key 'retries'; did you mean 'att"),
         ("w.yml", "pools: {a: {threads: many}}", "pools.a: threads: 'many' is not"),
         ("w.yml", "pools: {a: {threads: 0}}", "pools.a: threads: threads must be"),
+        ("w.yml", "timeout:", "timeout: expected a time, or none"),
         ("w.yml", "pools: [a]", "pools: expected keys with values, not a list"),
         ("w.yml", "backoff: {exponental: 2}", "backoff: unknown key 'exponental'; did you mean"),
         ("w.yml", "env: {A: [hunter2]}", "env: 'A' must be"),

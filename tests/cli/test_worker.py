@@ -1,6 +1,7 @@
 """`taskhub worker`, `health` and `dashboard`, as real processes."""
 
 import json
+import re
 import signal
 import socket
 from contextlib import suppress
@@ -70,6 +71,7 @@ def test_a_burst_on_a_terminal_has_a_bar_and_a_summary(sh, hub):
     hub.enqueue_many(hub.call("shop.divide", [1, n]) for n in range(3))
     shown = sh.on_terminal("worker", "shop", "--burst", "--processes=1")
     assert "Working" in shown
+    assert re.search(r"(\x1b\[2K|\n)dividing 1 by 2\r\n", shown), "it has a line of its own"
     assert "2 jobs succeeded and 1 attempt failed" in shown
 
 

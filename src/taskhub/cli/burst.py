@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,11 @@ from taskhub.worker.coordinator import Coordinator
 @contextmanager
 def showing_progress(hub: Hub, pools: Sequence[Coordinator]) -> Iterator[None]:
     began, over = time.monotonic(), threading.Event()
-    with screen.progress_bar("Working") as bar:
+    with (
+        open(os.dup(2), "w", errors="replace") as terminal,
+        screen.progress_bar("Working", None, terminal) as bar,
+        _output_above(bar),
+    ):
         threading.Thread(target=_follow, args=(hub, pools, bar, over), daemon=True).start()
         try:
             yield
@@ -28,6 +33,33 @@ def showing_progress(hub: Hub, pools: Sequence[Coordinator]) -> Iterator[None]:
     failed = sum(pool.status.failed for pool in pools)
     summary = f"{count(succeeded, 'job')} succeeded and {count(failed, 'attempt')} failed"
     note(f"{summary} in {span(time.monotonic() - began)}.{' See: taskhub jobs' * bool(failed)}")
+
+
+@contextmanager
+def _output_above(bar: Progress) -> Iterator[None]:
+    """Runners inherit the terminal, and would write into the bar. So they inherit a pipe."""
+    reading, writing = os.pipe()
+    saved = {stream: os.dup(stream) for stream in (1, 2) if os.isatty(stream)}
+    for stream in saved:
+        os.dup2(writing, stream)
+    os.close(writing)
+    relay = threading.Thread(target=_relay, args=(reading, bar), daemon=True)
+    relay.start()
+    try:
+        yield
+    finally:
+        for stream, original in saved.items():
+            os.dup2(original, stream)
+            os.close(original)
+        relay.join(5)  # a daemon that a task has started may keep the pipe open
+
+
+def _relay(reading: int, bar: Progress) -> None:
+    with open(reading, "rb") as pipe:
+        # All that has come, to the end of its line, since the bar is redrawn after each piece.
+        while data := pipe.read1():
+            data += b"" if data.endswith(b"\n") else pipe.readline()
+            bar.console.print(screen.text(data.decode(errors="replace").removesuffix("\n")))
 
 
 def _follow(hub: Hub, pools: Sequence[Coordinator], bar: Progress, over: threading.Event) -> None:

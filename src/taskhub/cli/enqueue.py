@@ -48,7 +48,7 @@ def enqueue(
     With --app, calls are checked against the task, and go to the task's own queue.
     """
     with settings.blaming("--wait-timeout"):
-        patience = settings.limit(wait_timeout)
+        patience = settings.limit(wait_timeout or "none")
     options = settings.given(calls.OPTIONS, flags)
     if file and not (args or kwargs):
         jobs = hub.enqueue_many(calls.from_lines(hub, file, task, options))

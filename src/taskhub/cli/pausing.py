@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import click
 
 from taskhub import Hub
-from taskhub.cli.common import with_hub
+from taskhub.cli.common import address, with_hub
 from taskhub.cli.output import answer, note
 
 
@@ -20,7 +20,7 @@ def pause(hub: Hub, queues: Sequence[str], as_json: bool) -> None:
     for name in queues:
         hub.queue(name).pause()
         if name not in known:
-            note(f"The queue {name!r} has no jobs at {hub.location} now.")
+            note(f"The queue {name!r} has no jobs at {address(hub)} now.")
     answer(as_json, {"paused": queues}, f"Paused {', '.join(queues)}.")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import click
 from taskhub import Hub, JobInfo, State
 from taskhub.backend import group_by
 from taskhub.cli import screen
-from taskhub.cli.common import filters, with_hub
+from taskhub.cli.common import address, filters, with_hub
 from taskhub.cli.exits import Exit
 from taskhub.cli.finding import find
 from taskhub.cli.output import answer, count, note
@@ -67,7 +68,7 @@ def purge(hub: Hub, state: str, yes: bool, as_json: bool, **wanted: Any) -> None
     if not yes:
         where = f"the queue {wanted['queue']!r}" if wanted["queue"] else "all queues"
         which = f"{'those that match among ' * selective}{count(total, f'{state} job')}"
-        if total and not _agrees(f"Delete {which} in {where} at {hub.location}?"):
+        if total and not _agrees(f"Delete {which} in {where} at {address(hub)}?"):
             raise click.ClickException("nothing was deleted; --yes deletes without asking")
     act = partial(hub.purge, state, **wanted)
     done = _in_bulk("Purging", None if selective else total, act) if yes or total else 0
@@ -99,7 +100,7 @@ def _count(hub: Hub, state: str, queue: str | None) -> int:
 
 
 def _in_bulk(title: str, total: int | None, act: Callable[..., int]) -> int:
-    with screen.progress_bar(title, total) as bar:
+    with screen.progress_bar(title, total, sys.stderr) as bar:
         return act(on_progress=partial(bar.advance, bar.task_ids[0]))
 
 

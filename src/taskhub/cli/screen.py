@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from rich.console import Console
 from rich.text import Text
@@ -81,20 +81,21 @@ def clock(moment: datetime) -> str:
 
 
 @contextmanager
-def progress_bar(title: str, total: int | None = None) -> Iterator[Progress]:
-    """One bar, drawn on stderr if that is a terminal, and gone afterwards."""
+def progress_bar(title: str, total: int | None, file: IO[str]) -> Iterator[Progress]:
+    """One bar, drawn only if `file` is a terminal, and gone afterwards."""
     from rich import progress
 
-    errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    terminal = Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
     with progress.Progress(
         title,
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(),
-        console=errors,
+        console=terminal,
         transient=True,
         redirect_stdout=False,
-        disable=not errors.is_terminal,
+        redirect_stderr=False,
+        disable=not terminal.is_terminal,
     ) as bar:
         bar.add_task(title, total=total)
         yield bar

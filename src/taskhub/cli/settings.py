@@ -101,7 +101,9 @@ def duration(value: object) -> float:
 
 
 def limit(value: object) -> float | None:
-    return None if value is None or text(value).lower() == "none" else duration(value)
+    if value is None:  # more likely a value that was forgotten than a wish for no limit
+        raise Invalid("expected a time, or none for no limit")
+    return None if text(value).lower() == "none" else duration(value)
 
 
 def moment(value: object) -> datetime:
@@ -122,7 +124,7 @@ def backoff(value: object) -> Exponential:
         return Fixed(duration(terms["fixed"]))
     if "exponential" not in terms or "fixed" in terms:
         raise Invalid("expected fixed or exponential with a time, as in 'exponential:2'")
-    first, cap = duration(terms.pop("exponential")), limit(terms.pop("cap", None))
+    first, cap = duration(terms.pop("exponential")), limit(terms.pop("cap", "none"))
     return Exponential(first, cap=cap, **{name: click.FLOAT(text(v)) for name, v in terms.items()})
 
 

@@ -95,7 +95,7 @@ def _run(
             from taskhub.cli.burst import showing_progress
 
             stack.enter_context(showing_progress(hub, pools))
-        logs.apply()  # after the bar has begun, so that lines are written above it
+        logs.apply()
         if "log_level" in chosen:  # even if the app has set up logging itself
             logging.getLogger().setLevel(logs.level)
         if "metrics_port" in chosen:
