@@ -14,6 +14,9 @@ import psutil
 from faults.rig import CLUSTERS, Rig
 from servers import rabbitmq, redis
 
+ON_REQUEST = ["failover with lag"]
+"""For Sentinel, where it is meant to lose jobs unless the URL has `wait_replicas`."""
+
 
 def end_worker(number, rig, random):
     worker = random.choice(rig.workers)
@@ -122,6 +125,21 @@ def fail_over(rig, random):
     time.sleep(3)  # Sentinels do not start a failover so soon after the last
 
 
+def lagging_failover(rig, random):
+    """The replica has heard nothing for two seconds when its primary dies."""
+    (cluster,) = rig.servers
+    primary = cluster.primary()
+    replica = next(node for node in cluster.nodes if node is not primary)
+    replica.freeze()
+    primary.call("CLIENT", "KILL", "TYPE", "replica")
+    time.sleep(2)
+    steps = fail_over(rig, random)
+    next(steps)
+    replica.thaw()
+    yield None
+    yield from steps
+
+
 def _signalled(client, processes, number):
     _send(processes, number)
     yield client
@@ -137,7 +155,7 @@ def _send(processes, number):
 def repertoire(rig: Rig) -> dict:
     """The faults that this backend can have, by name."""
     if rig.backend in CLUSTERS:
-        return {"failover": fail_over}
+        return {"failover": fail_over, "failover with lag": lagging_failover}
     faults = {
         "kill coordinator": partial(end_worker, signal.SIGKILL),
         "terminate coordinator": partial(end_worker, signal.SIGTERM),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import sys
 import time
-import traceback
 from concurrent.futures import ProcessPoolExecutor, as_completed
 
 from faults import checker, steady, trial
@@ -21,7 +20,7 @@ def under_faults(backend: str, options: argparse.Namespace) -> tuple[str, dict[s
     began = time.monotonic()
     with Rig(backend, options.query) as rig:
         trial.begin(rig, options.seed, options.rate / share)
-        trial.inject(rig, options.seed, faults)
+        trial.inject(rig, options.seed, faults, options.only)
         evidence = trial.finish(rig, jobs)
     worst = max(evidence.faults, key=lambda fault: fault.recovery)
     figures = (
@@ -38,6 +37,7 @@ def main() -> None:
     parser.add_argument("backends", nargs="*", help=f"of {', '.join(SINGLE | CLUSTERS)}")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--faults", type=int)
+    parser.add_argument("--only", action="append", help="a fault's name, to inject no others")
     parser.add_argument("--jobs", type=int)
     parser.add_argument("--rate", type=float, default=400, help="jobs a second, under faults")
     parser.add_argument("--query", default="", help="for the URL, such as ?wait_replicas=1")
@@ -52,7 +52,7 @@ def main() -> None:
             try:
                 figures, complaints = future.result()
             except Exception as error:  # the other runs go on
-                figures, complaints = "no figures", {"broke off": traceback.format_exception(error)}
+                figures, complaints = "no figures", {"broke off": [str(error.__cause__ or error)]}
             passed &= not complaints
             print(f"{futures[future]}: {'FAILED' if complaints else 'passed'}: {figures}")
             for promise, listed in complaints.items():

@@ -90,3 +90,14 @@ def test_messages_follow_the_brokers_clock_when_the_stores_is_an_hour_ahead(tmp_
     with closing(Connection(broker, store)) as connection:
         connection.put([Record("job", "default", due=connection.clock.now() - 1)])
         assert len(broker.claim("default", 1, "token", 30).holds) == 1
+
+
+def test_workers_go_on_while_a_replica_is_missing(server):
+    with Hub(server.url) as hub, Hub(f"{server.url}?wait_replicas=1&socket_timeout=2") as careful:
+        one = careful.task(name="one")(lambda: 1)
+        fan = hub.group([hub.call("one", queue="other")])
+        job = hub.call("one").then(fan, pass_result=False).enqueue()
+        with pytest.raises(Unavailable, match="wait_replicas"):
+            one.enqueue()
+        careful.run_pending()
+        assert job.result(0) == [1]

@@ -9,7 +9,7 @@ from random import Random
 
 from faults import load
 from faults.checker import Evidence
-from faults.faults import deal, repertoire
+from faults.faults import ON_REQUEST, deal, repertoire
 from faults.history import Fault, wait_until
 from faults.rig import Client, Rig
 from taskhub.backend import State
@@ -31,7 +31,7 @@ def begin(rig: Rig, seed: int, rate: float, workers: int = 2, producers: int = 2
 
 def inject(rig: Rig, seed: int, count: int, only: list[str] | None = None) -> None:
     random, faults = Random(seed), repertoire(rig)
-    for name in deal(only or list(faults), count, random):
+    for name in deal(only or [name for name in faults if name not in ON_REQUEST], count, random):
         rig.history.faults.append(fault := Fault(name, None, time.monotonic()))
         steps = faults[name](rig, random)
         victim = next(steps)
@@ -43,8 +43,8 @@ def inject(rig: Rig, seed: int, count: int, only: list[str] | None = None) -> No
         next(steps, None)
         fault.healed = time.monotonic()
         fault.recovered = _await(rig, rig.workers, since=fault.healed)
-        _await(rig, rig.producers, since=fault.healed)
         next(steps, None)
+        _await(rig, rig.producers, since=fault.healed)
         print(rig.backend, fault, file=sys.stderr)
 
 

@@ -78,8 +78,11 @@ class SQLite(Store):
                 f"{redact(url)} is not sqlite:///relative.db or sqlite:////absolute.db, with an "
                 "optional ?synchronous=off; for a throwaway database use memory://"
             )
-        path = Path(location[1:] or "taskhub.db").expanduser().resolve()
-        self._url = f"sqlite:///{quote(str(path))}{'?' if query else ''}{query}"
+        try:
+            path = Path(location[1:] or "taskhub.db").expanduser().resolve()
+            self._url = f"sqlite:///{quote(str(path))}{'?' if query else ''}{query}"
+        except (RuntimeError, OSError, ValueError):  # whose messages may quote a password
+            raise ConfigError(f"{redact(url)!a} names no path that can exist here") from None
         self._path, self._namespace = path, namespace
         durable = query != "synchronous=off"
         self._writing = Database(path, durable, "BEGIN IMMEDIATE")

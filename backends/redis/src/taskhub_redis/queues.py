@@ -43,8 +43,11 @@ class Queues:
 
         The queue itself remembers that, and not this process, which may outlive the data.
         """
-        while not self.store(script, queue, args, replicate=True):
-            self._server.run("directory", self._directory, queue, replicate=True)
+        # What a worker adds precedes its settle in one replication stream, except on Cluster. So
+        # it need not wait, and workers go on while a replica is missing.
+        replicate = script == "put" or self._server.url.kind == "cluster"
+        while not self.store(script, queue, args, replicate=replicate):
+            self._server.run("directory", self._directory, queue, replicate=replicate)
             self.run("open", queue)
 
     def tidy(self) -> None:
