@@ -122,7 +122,9 @@ def fail_over(rig, random):
     dead.start()
     if not isinstance(cluster, rabbitmq.Cluster):
         cluster.start()  # which waits for the replicas to catch up
-    time.sleep(3)  # Sentinels do not start a failover so soon after the last
+    if isinstance(cluster, redis.Sentinel | redis.Cluster):
+        redis.until(dead.is_in_sync)  # it comes back believing that it is still the primary
+        time.sleep(4)  # and Sentinels trust it only after their next looks
 
 
 def lagging_failover(rig, random):
