@@ -110,7 +110,7 @@ class Claims:
         return self._topology.sizes([part])[part].messages
 
     def _fetch(self, channel: Channel, part: Part, wanted: int, inbox: list[Delivery]) -> None:
-        """Add `wanted` messages to the inbox, or fewer if they are big or others get there first."""
+        """Add `wanted` messages to the inbox, or fewer if they are big or others are faster."""
         goal = len(inbox) + wanted
         while len(inbox) < goal and not _heavy(inbox):
             before = len(inbox)
