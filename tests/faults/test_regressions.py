@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from servers.redis import Redis
+from servers.redis import Redis, Sentinel, until
 from taskhub import Hub, Unavailable
 from taskhub.backend import Record
 from taskhub.engine.connection import Connection
@@ -101,3 +101,14 @@ def test_workers_go_on_while_a_replica_is_missing(server):
             one.enqueue()
         careful.run_pending()
         assert job.result(0) == [1]
+
+
+def test_a_client_that_slept_through_a_failover_does_not_write_to_the_old_primary():
+    with Sentinel() as servers, Hub(servers.url) as hub:
+        hub.call("before").enqueue()
+        old = servers.kill_primary()
+        address = "SENTINEL", "GET-MASTER-ADDR-BY-NAME", "main"
+        until(lambda: all(int(s.call(*address)[1]) != old.port for s in servers.sentinels))
+        old.start()  # which takes writes until the Sentinels tell it to follow
+        job = hub.call("after").enqueue()
+        assert servers.primary().call("HEXISTS", "taskhub:{taskhub:default}:jobs", job.id)

@@ -38,8 +38,7 @@ class Server:
         while True:
             link = None
             try:
-                address = self._topology.locate(keys[0])
-                link = self._borrow(address)
+                address, link = self._borrow(keys[0])
                 reply = _evaluate(link, script, len(keys), *keys, *args)
                 if replicate and self.url.options.wait_replicas:
                     self._await_replicas(link)
@@ -68,17 +67,21 @@ class Server:
         for links in list(self._idle.values()):
             _close_all(links)
 
-    def _borrow(self, address: Address) -> Link:
+    def _borrow(self, key: bytes) -> tuple[Address, Link]:
+        address = self._topology.locate(key)
         links = self._idle[address]
         try:
             link = links.pop()
         except IndexError:
-            return self._open(address)
+            return address, self._open(address)
         if link.alive():
-            return link
+            return address, link
+        # A primary that was replaced, and has restarted, takes writes for a while and loses them.
+        self._topology.forget()
         link.close()
         _close_all(links)  # which have been idle for longer still
-        return self._open(address)
+        address = self._topology.locate(key)
+        return address, self._open(address)
 
     def _open(self, address: Address) -> Link:
         link = Link(self.url, address)
