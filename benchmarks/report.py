@@ -115,7 +115,7 @@ def chart(duel: dict) -> str:
             width, fill = 460 * cells["rate"] / most, "#2563eb" if "taskhub" in row else "#94a3b8"
             shapes += [
                 f'<text x="140" y="{y}" text-anchor="end">{escape(row)}</text>',
-                f'<rect x="150" y="{y - 13}" width="{width:.0f}" height="17" rx="2" fill="{fill}"/>',
+                f'<rect x="150" y="{y - 13}" width="{width:.0f}" height="17" fill="{fill}"/>',
                 f'<text x="{156 + width:.0f}" y="{y}">{number(cells["rate"])}</text>',
             ]
         y += 8

@@ -88,7 +88,10 @@ def test_middleware_wraps_sync_and_async_jobs_in_the_order_added(hub, workers):
     async def fails(n):
         raise KeyError
 
-    jobs = [hub.task(lambda n: print("task")).enqueue(1), fails.enqueue(2)]
+    jobs = [
+        hub.task(lambda n: print(asyncio.run(asyncio.sleep(0, "task")))).enqueue(1),
+        fails.enqueue(2),
+    ]
     workers.burst(hub)
     assert [job.log().split("\n")[:-1] for job in jobs] == [
         ["outer [1]", "inner", "task", "done"],
@@ -250,7 +253,10 @@ def test_a_job_that_kills_the_whole_worker_fails_and_spares_the_rest(workers, tr
 
 
 def test_a_worker_runs_on_any_thread_until_it_is_stopped(hub):
-    job, worker = hub.task(lambda: os.environ["COLOUR"]).enqueue(), hub.worker(env={"COLOUR": "red"})
+    job, worker = (
+        hub.task(lambda: os.environ["COLOUR"]).enqueue(),
+        hub.worker(env={"COLOUR": "red"}),
+    )
     thread = threading.Thread(target=worker.run)
     thread.start()
     assert job.result(PATIENCE) == "red"

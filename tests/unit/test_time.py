@@ -1,5 +1,6 @@
 """What takes time, in a sandbox whose clock can be moved; and the arithmetic of ticks and rates."""
 
+import time
 from datetime import UTC, date, datetime, timedelta
 from itertools import pairwise
 from zoneinfo import ZoneInfo
@@ -12,6 +13,7 @@ from taskhub import Exponential, Hub, JobFailed, JobNotFound, State
 from taskhub.engine import deploys
 from taskhub.rules import lifecycle
 from taskhub.rules.limits import Gate, Limit
+from taskhub.rules.steps import MAX_DEPTH
 from taskhub.rules.ticks import Timing
 
 quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -99,7 +101,9 @@ def ticks(timing, start, count):
 def changes(zone):
     """The days of 2027 on which the zone's clocks change, or else one ordinary day."""
     days = [date(2027, 1, 1) + timedelta(n) for n in range(365)]
-    offsets = [datetime(d.year, d.month, d.day, 12, tzinfo=ZoneInfo(zone)).utcoffset() for d in days]
+    offsets = [
+        datetime(d.year, d.month, d.day, 12, tzinfo=ZoneInfo(zone)).utcoffset() for d in days
+    ]
     return [d for d, (a, b) in zip(days[1:], pairwise(offsets), strict=True) if a != b] or days[:1]
 
 
@@ -152,3 +156,20 @@ def test_no_window_has_more_starts_than_the_rate(rate, arrivals):
         starts += [now] * len(gate.admit([str(n) for n in range(count)], "token", 30, now))
     assert all(later - earlier >= 1 for earlier, later in zip(starts, starts[rate:], strict=False))
     assert bool(starts) == bool(arrivals)
+
+
+def test_a_workflow_nested_to_the_depth_limit_can_be_cancelled(hub):
+    @hub.task
+    def descend(left: int):
+        return hub.group([descend.using(delay=0 if left else 600).call(left - 1)])
+
+    job = descend.enqueue(MAX_DEPTH - 1)
+    assert hub.run_pending() == MAX_DEPTH
+    assert job.cancel()
+    assert hub.stats()["default"].total == 0
+
+
+def test_run_pending_returns_although_a_schedule_outruns_its_jobs(hub):
+    slow = hub.task(lambda: time.sleep(0.05))
+    hub.scheduler.add(slow.call(), start=datetime.now(UTC), every=0.01)
+    assert hub.run_pending() == 1

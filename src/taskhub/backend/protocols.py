@@ -20,6 +20,7 @@ These hold for every method:
 - A batch has at most `BATCH` items, which may be of several queues, and it may be empty. Each item
   is atomic on its own; the batch need not be.
 - Names, keys and tokens are any text without control characters. Namespaces share nothing.
+- The core makes a new token for each call that takes one.
 - Records passed in are not changed, and records returned are the caller's to change.
 """
 

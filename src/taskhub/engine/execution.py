@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from collections.abc import Coroutine
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, contextmanager
+from contextvars import copy_context
 from typing import Any
 
 from taskhub.backend import Record
@@ -36,12 +37,11 @@ def execute(app: App, job: RunningJob) -> Report:
         value = None
         if not app.middleware:
             value = _call(task, job)
-        elif any(map(_is_async, app.middleware)):
-            value = _complete(_through_middleware(app, task, job))
         else:
             with ExitStack() as stack:
                 for wrap in app.middleware:
-                    stack.enter_context(wrap(job))
+                    manager = wrap(job)
+                    stack.enter_context(manager if hasattr(manager, "__exit__") else _sync(manager))
                 value = _call(task, job)
         return Report() if value is None else _success(app, task, job._record, value)
     except BaseException as error:
@@ -109,7 +109,11 @@ def _prepare(app: App, job: RunningJob) -> Definition | None:
 
 def _call(task: Definition, job: RunningJob) -> Any:
     value = task.function(*job.args, **job.kwargs)  # type: ignore[misc]
-    return _complete(value) if value is not None and inspect.iscoroutine(value) else value
+    if value is not None and inspect.iscoroutine(value):
+        import asyncio
+
+        return asyncio.run(value)
+    return value
 
 
 async def _through_middleware(app: App, task: Definition, job: RunningJob) -> Any:
@@ -124,14 +128,24 @@ async def _through_middleware(app: App, task: Definition, job: RunningJob) -> An
     return None  # a middleware has swallowed the task's exception
 
 
-def _is_async(middleware: Any) -> bool:
-    return inspect.isasyncgenfunction(getattr(middleware, "__wrapped__", None))
-
-
-def _complete(coroutine: Coroutine[Any, Any, Any]) -> Any:
+@contextmanager
+def _sync(manager: AbstractAsyncContextManager[Any]) -> Iterator[None]:
+    """Async middleware around a sync task, which must not find itself inside an event loop."""
     import asyncio
 
-    return asyncio.run(coroutine)
+    context = copy_context()
+    with asyncio.Runner() as loop:
+        loop.run(manager.__aenter__(), context=context)
+        for variable, value in context.items():
+            variable.set(value)
+        try:
+            yield
+        except BaseException as error:
+            leaving = manager.__aexit__(type(error), error, error.__traceback__)
+            if not loop.run(leaving, context=context):
+                raise
+        else:
+            loop.run(manager.__aexit__(None, None, None), context=context)
 
 
 def _success(app: App, task: Definition, record: Record, value: Any) -> Report:

@@ -21,9 +21,10 @@ from taskhub.rules import lifecycle
 def run_pending(app: App, queues: Collection[str] | None) -> tuple[int, float | None]:
     """Returns the number of attempts made, and when work is next due."""
     connection, intake, attempts = app.connection, Intake(app), 0
+    began = connection.clock.now()  # or a schedule that outruns its jobs would keep us for ever
     with capturing():
         while True:
-            done = chores.do_some(app)
+            done = chores.do_some(app, ticks_by=began)
             busy, dues = bool(done.holds), [done.next_due]
             for queue in queues or _queues(app):
                 while True:

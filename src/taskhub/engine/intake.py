@@ -46,6 +46,7 @@ class Intake:
         batch, limited = Batch([], [], claim.next_due), []
         for hold in claim.holds:
             record = hold.record
+            record.state = State.QUEUED
             task = app.tasks.get(record.task) or self._other_definition(hold)
             policy = self._policies.get(task) or self._policy(task)  # type: ignore[arg-type]
             run = Run(hold, record, policy, task, renewed=began)

@@ -83,10 +83,10 @@ class _Keeper:
                 if not self.runs:
                     self.started = False
                     return
-                work = [(app, due(app, [run])) for app, run in self.runs.values()]
-            for app, pairs in work:
+                held = list(self.runs.values())
+            for app in {app for app, _ in held}:
                 with suppress(TaskhubError):  # the holder learns of a lost lease when it settles
-                    renew(app, pairs)
+                    renew(app, due(app, [run for owner, run in held if owner is app]))
 
 
 _keeper = _Keeper()

@@ -166,9 +166,17 @@ def _after(app: App, runs: list[Run], settled: list[Record]) -> None:
 
 
 def _disband(app: App, join: Join) -> None:
-    joins.sweep(app.connection, join)
-    for part in batches(range(join.size)):
-        cancel(app, [steps.member_id(join, index) for index in part])
+    """Cancel a group's members, the innermost first, so that deep nesting needs no deep stack."""
+    groups, live = [join], []
+    for group in groups:
+        joins.sweep(app.connection, group)
+        for part in batches(range(group.size)):
+            members = app.connection.lookup([steps.member_id(group, index) for index in part])
+            found = [member for member in members if member and member.state not in ENDED]
+            groups += [member.join for member in found if member.join]
+            live.append([member.id for member in found])
+    for ids in reversed(live):
+        cancel(app, ids)
 
 
 def _keeper(app: App, holds: Sequence[Hold]) -> Callable[[], None]:

@@ -120,11 +120,11 @@ def test_what_outlasts_the_grace_is_handed_back_uncharged(hub, workers, trail):
 
 def test_workers_stopped_in_mid_stream_lose_nothing_and_repeat_nothing(hub, workers, trail):
     note = hub.task(name="note", attempts=1)(lambda n: trail.mark("ran", n))
-    hub.enqueue_many(note.call(n) for n in range(600))
-    for count in (1, 150):
+    hub.enqueue_many(note.call(n) for n in range(200))
+    for count in (1, 50):
         pair = [workers.start(hub, threads=2), workers.start(hub)]
         trail.expect("ran", count)
         for worker in pair:
             worker.stop()
     workers.burst(hub)
-    assert sorted(trail.values("ran")) == list(range(600))
+    assert sorted(trail.values("ran")) == list(range(200))

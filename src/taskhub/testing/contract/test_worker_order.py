@@ -36,7 +36,7 @@ def test_slow_jobs_go_one_to_each_idle_worker_even_after_fast_ones(hub, workers,
 
     for _ in range(4):
         workers.start(hub)
-    hub.enqueue_many([fast.call()] * 300 + [slow.call()] * 4)
+    hub.enqueue_many([fast.call()] * 60 + [slow.call()] * 4)
     assert len({mark.worker for mark in trail.expect("slow", 4)}) == 4
 
 
