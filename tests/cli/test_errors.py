@@ -38,6 +38,7 @@ def test_bash_completes_commands_and_choices(sh):
         ("stat", 2, "did you mean 'stats'"),
         ("jobs --state faild", 2, "'failed'"),
         ("jobs --limit 0", 2, "--limit"),
+        ("purge --yes --error=", 2, "cannot be empty"),
         ("stats --url=", 2, "cannot be empty"),
         ("stats --url nosuch://user:hunter2@host", 2, "no backend for nosuch://"),
         ("stats redis://user:hunter2@host", 2, "unexpected extra argument"),

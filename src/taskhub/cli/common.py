@@ -28,28 +28,37 @@ def options(decorators: Sequence[Decorator]) -> Decorator:
     return decorate
 
 
+def _option(*flags: str, metavar: str, help: str) -> Decorator:
+    return click.option(*flags, metavar=metavar, help=help, callback=_not_empty)
+
+
+def _not_empty(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    """A shell variable that is not set must not choose the default backend, or every job."""
+    if value == "":
+        raise click.BadParameter("it cannot be empty")
+    return value
+
+
 common = options(
     [
-        click.option("--app", metavar="APP:HUB", help="Take the next three from this app's hub."),
-        click.option("--url", metavar="URL", help="The backend.  [default: $TASKHUB_URL]"),
+        _option("--app", metavar="APP:HUB", help="Take the next three from this app's hub."),
+        _option("--url", metavar="URL", help="The backend.  [default: $TASKHUB_URL]"),
         click.option("--store", metavar="URL", help="A queue-only backend's store."),
-        click.option("--namespace", metavar="NAME", help="The app's namespace on the backend."),
+        _option("--namespace", metavar="NAME", help="The app's namespace on the backend."),
         click.option("--json", "as_json", is_flag=True, help="Write JSON."),
     ]
 )
 filters = options(
     [
-        click.option("-q", "--queue", metavar="NAME", help="Only jobs of this queue."),
-        click.option("--task", metavar="NAME", help="Only jobs of this task."),
-        click.option("--error", metavar="TEXT", help="Only jobs with this in their last error."),
+        _option("-q", "--queue", metavar="NAME", help="Only jobs of this queue."),
+        _option("--task", metavar="NAME", help="Only jobs of this task."),
+        _option("--error", metavar="TEXT", help="Only jobs with this in their last error."),
     ]
 )
 
 
 def open_hub(app: str | None, url: str | None, store: str | None, namespace: str | None) -> Hub:
     """The app's hub, or else the environment's, with whatever is given here overriding it."""
-    if "" in (app, url, namespace):  # as from a shell variable that is not set
-        raise ConfigError("--app, --url and --namespace cannot be empty")
     hub = load_hub(app) if app else Hub(namespace=namespace)
     own = hub._app
     own.bind(url or own.url, own.store if store is None else store, namespace or own.namespace)

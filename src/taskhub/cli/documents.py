@@ -48,7 +48,7 @@ class _Loader(yaml.SafeLoader):
 
 
 for _kind in ("bool", "int", "float", "timestamp", "binary", "value"):
-    _Loader.add_constructor(_TAG + _kind, lambda loader, node: loader.construct_scalar(node))
+    _Loader.add_constructor(_TAG + _kind, yaml.SafeLoader.yaml_constructors[f"{_TAG}str"])
 
 
 def _yaml(text: str) -> object:
