@@ -19,7 +19,7 @@ from taskhub.engine.settlement import settle
 
 
 def make_hub(url: str, ran: list, mended: bool) -> Hub:
-    hub = Hub(url, namespace=raw.NAMESPACE, keep=timedelta(days=49 * 365), backoff=Fixed(3))
+    hub = Hub(url, namespace=raw.NAMESPACE, keep=timedelta(days=49 * 365))
 
     @hub.task(name="echo")
     def echo(word: str, more: str = "") -> str:
@@ -39,7 +39,7 @@ def make_hub(url: str, ran: list, mended: bool) -> Hub:
     return hub
 
 
-def fill(url: str) -> list[tuple[str, str]]:
+def fill(url: str, delay: float = 60) -> list[tuple[str, str]]:
     """Leave jobs in every state, and return their ids by name."""
     with make_hub(url, [], mended=False) as hub:
         app, jobs = hub._app, {}
@@ -52,7 +52,7 @@ def fill(url: str) -> list[tuple[str, str]]:
             jobs["group"] = hub.group(members).then(hub.call("join")).enqueue()
         jobs["succeeded"] = echo("succeeded").enqueue()
         jobs["failed"] = hub.call("fragile", ["failed", True]).enqueue()
-        jobs["retried"] = hub.call("fragile", ["retried", False]).enqueue()
+        jobs["retried"] = hub.call("fragile", ["retried", False], backoff=Fixed(delay)).enqueue()
         jobs["chain"] = echo("chaine").then(echo("d", queue="later")).enqueue()
         hub.run_pending(["default"])
 
@@ -65,9 +65,9 @@ def fill(url: str) -> list[tuple[str, str]]:
             settle(app, Intake(app).claim("default", 2).aside)
             jobs["unique"] = echo("unique", unique=True).enqueue()
         jobs["queued"] = echo("queued", priority=5, headers={"a": "b"}).enqueue()
-        jobs["scheduled"] = echo("scheduled", delay=3).enqueue()
+        jobs["scheduled"] = echo("scheduled", delay=delay).enqueue()
         hub.queue("plain").put({"plain": "message"})
-        soon = datetime.now(UTC) + timedelta(seconds=3)
+        soon = datetime.now(UTC) + timedelta(seconds=delay)
         hub.scheduler.add(echo("tick"), start=soon, every=0.5, repeats=2, id="ticks")
         return [(name, job.id) for name, job in jobs.items()]
 
@@ -90,13 +90,14 @@ def mongo():
 
 def amqp():
     with RabbitMQ() as server:
-        # Asking for the definitions takes longer than the delays last, so a first round is spent.
-        fill(server.url)
+        # Delays start afresh when the messages are put back, so they are short. Asking for the
+        # definitions takes longer than they last, so a first round is spent on that.
+        fill(server.url, delay=3)
         server.control("export_definitions", str(path := server.folder / "definitions.json"))
         definitions = json.loads(path.read_text())
         definitions["queues"] = [q for q in definitions["queues"] if "/reports" not in q["name"]]
         raw.read_amqp(server.url, definitions)
-        return fill(server.url), raw.read_amqp(server.url, definitions)
+        return fill(server.url, delay=3), raw.read_amqp(server.url, definitions)
 
 
 if __name__ == "__main__":
