@@ -21,12 +21,17 @@ def name(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=name)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=name)
 def test_a_pages_code_runs(page, tmp_path):
     code = code_of(page)
     (tmp_path / "app.py").write_text(code)
+    (tmp_path / "mysite").mkdir()  # the Django project that the manual speaks of
+    (tmp_path / "mysite/jobs.py").write_text("import taskhub\nhub = taskhub.Hub()")
+    database = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
+    (tmp_path / "mysite/settings.py").write_text(f"DATABASES = { {'default': database} }")
     runner = ["-m", "pytest"] if "def test_" in code else []
     env = {key: value for key, value in os.environ.items() if not key.startswith("TASKHUB_")}
+    env |= {"DJANGO_SETTINGS_MODULE": "mysite.settings", "SENTRY_DSN": ""}
     subprocess.run([sys.executable, *runner, "app.py"], cwd=tmp_path, env=env, check=True)
 
 
