@@ -5,38 +5,59 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
 from servers import Missing
 
 UNTESTED = "UNTESTED: "
+SERVERS = {
+    "TASKHUB_TEST_REDIS_URL": ("redis", "Redis"),
+    "TASKHUB_TEST_MONGO_URL": ("mongo", "Mongo"),
+    "TASKHUB_TEST_AMQP_URL": ("rabbitmq", "RabbitMQ"),
+}
 
 
 @pytest.fixture(scope="session")
 def redis_url() -> Iterator[str]:
-    yield from _serve("redis", "Redis", "TASKHUB_TEST_REDIS_URL")
+    with serving("TASKHUB_TEST_REDIS_URL") as url:
+        yield url
 
 
 @pytest.fixture(scope="session")
 def mongo_url() -> Iterator[str]:
-    yield from _serve("mongo", "Mongo", "TASKHUB_TEST_MONGO_URL")
+    with serving("TASKHUB_TEST_MONGO_URL") as url:
+        yield url
 
 
 @pytest.fixture(scope="session")
 def amqp_url() -> Iterator[str]:
-    yield from _serve("rabbitmq", "RabbitMQ", "TASKHUB_TEST_AMQP_URL")
+    with serving("TASKHUB_TEST_AMQP_URL") as url:
+        yield url
 
 
-def _serve(module: str, name: str, variable: str) -> Iterator[str]:
+@contextmanager
+def serving(variable: str) -> Iterator[str]:
     if url := os.environ.get(variable):
         yield url
         return
+    module, name = SERVERS[variable]
     try:
         with getattr(importlib.import_module(f"servers.{module}"), name)() as server:
             yield server.url
     except Missing as missing:
         raise Missing(f"{name}: {missing}; or set {variable}") from None
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config: pytest.Config) -> None:
+    """Parallel test processes share one server of each kind, since starting one is slow."""
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
+    for variable in SERVERS:
+        with suppress(Missing):  # the tests that need it will say so
+            os.environ[variable] = stack.enter_context(serving(variable))
 
 
 @pytest.hookimpl(wrapper=True)
