@@ -14,7 +14,8 @@ from taskhub import Abort, Failure, Fixed, Hub, Unavailable, current_job
 KEYS = "abc"
 CONCURRENCY = 2
 RATE, PERIOD = 10, 4.0
-TICK = DELAY = 1.0
+TICK = 1.0
+DELAY = float(os.environ.get("FAULTS_DELAY", 1))
 LONGEST = 1800
 """Seconds after which a producer stops unasked."""
 

@@ -15,9 +15,9 @@ from faults.rig import Rig
 def test_a_broken_backend_fails_every_check_of_its_jobs(tmp_path, monkeypatch):
     declare(tmp_path, "broken", {"broken": "faults.broken:Broken"})
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    with Rig("sqlite", scheme="broken") as rig:
+    with Rig("sqlite", scheme="broken", FAULTS_DELAY="600") as rig:
         trial.begin(rig, seed=1, rate=50, workers=1, producers=1)
-        found = checker.check(trial.finish(rig, patience=4), recovery=10)
+        found = checker.check(trial.finish(rig, patience=6), recovery=10)
     assert set(found) == {"lost", "failed", "early", "duplicated", "over a limit", "stuck"}
 
 

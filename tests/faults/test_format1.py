@@ -14,6 +14,7 @@ EVERYWHERE = ["chained", "failed 1", "queued", "retried 2", "scheduled", "tick",
 WITH_A_STORE = ["done", "half done", "parked", "running", "unique"]
 
 
+@pytest.mark.filterwarnings("ignore:BlockingConnection")
 @pytest.mark.parametrize("backend", ["sqlite", "redis", "mongo", "amqp"])
 def test_stored_jobs_run_to_their_ends(backend, request, tmp_path):
     on_file = backend == "sqlite"

@@ -197,6 +197,7 @@ properties = st.builds(
 )
 
 
+@pytest.mark.filterwarnings("ignore:BlockingConnection")
 def test_a_real_worker_outlives_strangers_amqp_messages(workers, amqp_url):
     namespace = f"garbage-{new_id()}"
     with Hub(amqp_url, namespace=namespace, attempts=1) as hub:

@@ -61,11 +61,11 @@ def finish(rig: Rig, jobs: int = 0, patience: float = PATIENCE) -> Evidence:
     rig.hub.scheduler.remove("tick")
     stuck += _drain(rig, patience)
     if rig.hub.has_store() and not stuck:
-        now = time.monotonic()
+        now, ended = time.monotonic(), {id for id, _, _ in list(history.runs)}
         prober = rig.start("prober", ["faults.load"])
         assert prober.process.wait(PATIENCE) == 0, prober.output()
         stuck += _drain(rig, patience)
-        stuck += [f"the key of {j}" for j in history.confirmed if j.offered > now and j.duplicate]
+        stuck += [f"the key of {j}" for j in history.confirmed if j.offered > now and j.id in ended]
     for worker in rig.workers:
         assert worker.end(signal.SIGTERM) == 0, worker.output()
     stuck += left_behind(rig)
