@@ -230,6 +230,14 @@ def test_quorum_queues_keep_strict_priority_and_drop_no_job(connect, amqp_url):
         assert ids(broker.browse(Q, State.FAILED, 0, 10)) == ["2"]
 
 
+def test_a_quorum_queues_failed_jobs_are_paged_in_a_steady_order(connect, amqp_url):
+    broker = connect(f"{amqp_url}?queue_type=quorum")
+    broker.put(jobs := [job() for _ in range(50)])
+    assert all(broker.settle([changed(hold, state=State.FAILED) for hold in claim(broker, 50)]))
+    pages = [broker.browse(Q, State.FAILED, offset, 20) for offset in (0, 20, 40)]
+    assert [id for page in pages for id in ids(page)] == sorted(ids(jobs))
+
+
 def test_a_job_in_a_newer_format_is_refused_and_stays(broker, stranger, name):
     assert not ready(broker)
     stranger.basic_publish("", name, b"?", pika.BasicProperties(type=f"taskhub.job.{FORMAT + 1}"))

@@ -5,7 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from heapq import nsmallest
 from itertools import islice
+from operator import attrgetter
 
 from taskhub.backend import (
     BATCH,
@@ -26,6 +28,9 @@ from taskhub_amqp.topology import Part, Topology
 
 _FIRST_FETCH = 16
 """Messages to ask of a part before their size is known."""
+
+_SORTED = 10_000
+"""Failed jobs to read and sort for a page, on a quorum queue: it reorders what is put back."""
 
 
 class Claims:
@@ -49,8 +54,12 @@ class Claims:
                 return leases.grant(_told_apart(jobs), token, seconds) if jobs else []
 
     def browse(self, leases: Leases, queue: str, offset: int, limit: int) -> list[Record]:
-        with self._failed(leases, queue, offset + limit, set()) as jobs:
-            return [job.record for job in islice(jobs, offset, offset + limit)]
+        end, quorum = offset + limit, self._topology.layout.quorum
+        span = max(end, _SORTED) if quorum else end
+        with self._failed(leases, queue, span, set()) as jobs:
+            records = (job.record for job in islice(jobs, span))
+            first = nsmallest(end, records, key=attrgetter("due", "id")) if quorum else records
+            return list(islice(first, offset, end))
 
     def take(
         self, leases: Leases, queue: str, ids: Sequence[str], token: str, seconds: float
