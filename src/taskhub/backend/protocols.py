@@ -6,7 +6,11 @@ offers is read from the methods that it has:
 
 - `Reports`: callers can follow their jobs (`result`, `info`, `log`);
 - `Table`: schedules;
-- `Store`: both, for every process, and with them all remaining features.
+- `Store`: both, for every process, and with them all remaining features;
+- `Overdraft`: accepted work goes on when the server is nearly full.
+
+A backend may also have `exists() -> bool`, which says whether its database is there, and creates
+nothing. The command line asks, so as to report a wrong path instead of showing no jobs.
 
 The core pairs a broker that is not a store with one that is, when the user passes `store=`.
 
@@ -98,7 +102,10 @@ class Broker(Protocol):
     """Moves jobs: all that a queue-only backend has to write."""
 
     def __init__(self, url: str, namespace: str) -> None:
-        """`namespace` is 1 to 48 ASCII letters, digits, dots, dashes and underscores."""
+        """Check the URL, which comes whole, but connect to nothing and create nothing yet.
+
+        `namespace` is 1 to 48 ASCII letters, digits, dots, dashes and underscores.
+        """
 
     def address(self) -> str:
         """The URL at which another process, in any directory, finds the same jobs."""
@@ -106,7 +113,8 @@ class Broker(Protocol):
     def now(self) -> float:
         """Read the server's clock, or where it has none, this machine's.
 
-        It is the first call that the core makes, and it fails if the server cannot be used.
+        In seconds since the epoch. It fails if the server cannot be used. Only `address`, `exists`
+        and `close` may be called before it.
         """
 
     def put(self, records: Sequence[Record]) -> None:
@@ -167,7 +175,11 @@ class Broker(Protocol):
         """
 
     def take(self, queue: str, ids: Sequence[str], token: str, seconds: float) -> list[Hold]:
-        """Lease those of these jobs that are FAILED, for the core to settle anew."""
+        """Lease those of these jobs that are FAILED, for the core to settle anew.
+
+        While the lease lives, `browse` does not list the job as FAILED. If it runs out, the job may
+        be failed again or waiting, but is not lost.
+        """
 
     def close(self) -> None:
         """Free connections and threads. Leases need not be settled first."""

@@ -38,7 +38,8 @@ def eventually(read: Callable[[], T], expected: Any = _TRUTHY, *, promise: str =
             return found
         if overdue:
             why = f"{promise or 'what was promised'}: not so after {PATIENCE:g} s"
-            assert expected is not _TRUTHY, why
+            if expected is _TRUTHY:
+                assert found, why
             assert found == expected, why
         time.sleep(pause)
         pause = min(pause * 2, 0.05)
@@ -131,5 +132,6 @@ def expect_counts(backend: Broker, **counts: int) -> None:
 def expect_signal(listener: Listener, topic: str) -> None:
     __tracebackhide__ = True
     deadline = time.monotonic() + PATIENCE
-    while topic not in listener.wait(max(deadline - time.monotonic(), 0)):
-        assert time.monotonic() < deadline, f"the listener of {topic!r} was never woken"
+    while topic not in (heard := listener.wait(max(deadline - time.monotonic(), 0))):
+        if time.monotonic() >= deadline:
+            assert topic in heard, f"the listener of {topic!r} was not woken in {PATIENCE:g} s"
