@@ -117,7 +117,11 @@ def test_max_timeout_refuses_what_it_sees_and_caps_the_rest():
     for timeout in (61, None):
         with pytest.raises(Invalid, match="max_timeout=60"):
             hub.task(work).using(timeout=timeout)
-    assert [hub._app.policy(o).timeout for o in ({}, {"timeout": None}, {"timeout": 5})] == [60, 60, 5]
+    assert [hub._app.policy(o).timeout for o in ({}, {"timeout": None}, {"timeout": 5})] == [
+        60,
+        60,
+        5,
+    ]
 
 
 def test_backoffs_grow_up_to_their_cap():
@@ -178,7 +182,10 @@ def test_the_url_is_the_argument_or_the_environments(monkeypatch):
     monkeypatch.delenv("TASKHUB_URL", raising=False)
     assert repr(Hub()) == "<Hub sqlite:///taskhub.db>"
     monkeypatch.setenv("TASKHUB_URL", "redis://user:secret@host")
-    assert (repr(Hub()), repr(Hub("memory://"))) == ("<Hub redis://user:***@host>", "<Hub memory://>")
+    assert (repr(Hub()), repr(Hub("memory://"))) == (
+        "<Hub redis://user:***@host>",
+        "<Hub memory://>",
+    )
     with pytest.raises(ConfigError, match="namespace"):
         Hub(namespace="a b")
 

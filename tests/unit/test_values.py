@@ -137,7 +137,13 @@ def test_a_value_that_would_change_is_refused_by_name(hub, annotation, value, re
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
 @given(
     st.recursive(
-        st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary() | st.dates(),
+        st.none()
+        | st.booleans()
+        | st.integers()
+        | st.floats()
+        | st.text()
+        | st.binary()
+        | st.dates(),
         lambda inner: st.lists(inner) | st.dictionaries(st.text() | st.integers(), inner),
         max_leaves=6,
     ),
@@ -196,7 +202,9 @@ def test_results_keep_their_types_through_steps_and_groups(hub):
 
     bare = hub.task(lambda value: repr(value))
     group = hub.group([day.call(1), day.call(99)], allow_failures=True)
-    jobs = hub.enqueue_many([day.call(2).then(bare), group.then(annotated), hub.group([day.call(3)])])
+    jobs = hub.enqueue_many(
+        [day.call(2).then(bare), group.then(annotated), hub.group([day.call(3)])]
+    )
     hub.run_pending()
     assert hub.results(jobs) == [repr(date(2027, 1, 2)), ["date", "Failure"], [date(2027, 1, 3)]]
 

@@ -146,6 +146,8 @@ class Record(Struct, omit_defaults=True, gc=False):
     unknown_since: Time = 0.0
     parked: Time = 0.0
     """While it waits for a limit: the `due` that it had, which is its place in line."""
+    gate: Name = ""
+    """That limit, until the job is next claimed."""
     revivals: Count = 0
     worker: str = ""
     started: Time = 0.0

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from inspect import formatannotation
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
-from taskhub.backend.record import Step
+from taskhub.backend.record import Failure, Step
 from taskhub.client.enqueue import aenqueue, enqueue
 from taskhub.client.job import Job
 from taskhub.client.twins import twin
@@ -15,6 +18,8 @@ from taskhub.engine.tasks import Recipe
 from taskhub.errors import Invalid
 from taskhub.rules.options import Options, merge
 from taskhub.rules.steps import MAX_GROUP
+from taskhub.values.fidelity import MAX_NESTING
+from taskhub.values.fitting import may_fit
 from taskhub.values.signature import Plan
 
 if TYPE_CHECKING:
@@ -36,11 +41,14 @@ class Flow(Plan, Generic[R]):
     def then(self, step: str, *, pass_result: bool = True) -> Flow[Any]: ...
     def then(self, step: Any, *, pass_result: bool = True) -> Flow[Any]:
         """Run `step` next, with this one's result as its first argument."""
-        return self._followed_by(as_flow(self._app, step)._steps(pass_result))
+        flow = as_flow(self._app, step)
+        steps = flow._taking(self._yields()) if pass_result else flow._steps()
+        return self._followed_by(steps, flow._yields())
 
     def catch(self, handler: Task[..., Any] | Flow[Any] | str) -> Flow[R]:
         """If any step so far fails for good, run `handler` with the `Failure` as a new job."""
-        return self._followed_by([Step(handler=as_flow(self._app, handler)._steps(piped=True))])
+        steps = as_flow(self._app, handler)._taking(Failure)
+        return self._followed_by([Step(handler=steps)], self._yields())
 
     def check(self) -> None:
         """Raise `Invalid` now for arguments that `enqueue` would refuse. Nothing is stored."""
@@ -52,8 +60,27 @@ class Flow(Plan, Generic[R]):
     async def aenqueue(self) -> Job[R]:
         return (await aenqueue(self._app, [self._guarded()]))[0]
 
-    def _followed_by(self, steps: list[Step]) -> Flow[Any]:
-        return Chain(self._app, self, steps)
+    def _followed_by(self, steps: list[Step], result: Any) -> Flow[Any]:
+        return Chain(self._app, self, steps, result)
+
+    def _taking(self, given: Any) -> list[Step]:
+        """Its steps, to follow one whose result has this annotation."""
+        steps = self._steps(piped=True)
+        for recipe in self._openers():
+            if not may_fit(given, wanted := recipe.definition.signature.first):
+                raise Invalid(
+                    f"{recipe.definition.name} cannot take the result before it: that is "
+                    f"{formatannotation(given)}, and its first parameter {formatannotation(wanted)}"
+                )
+        return steps
+
+    def _yields(self) -> Any:
+        """The annotation of its result."""
+        raise NotImplementedError
+
+    def _depth(self) -> int:
+        """How deep its groups are nested."""
+        return 0
 
     def _guarded(self) -> list[Step]:
         """Its steps, unless they would have the running job enqueue its own task."""
@@ -68,43 +95,57 @@ class Flow(Plan, Generic[R]):
 
 
 class Call(Flow[R]):
-    __slots__ = ("_args", "_kwargs", "_recipe", "_step")
+    __slots__ = ("_recipe", "_taken")
 
     def __init__(
         self, app: App, recipe: Recipe, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        self._app, self._recipe, self._args, self._kwargs = app, recipe, args, kwargs
-        # The arguments are encoded now, as they are now. If they do not fit, they may yet
-        # do so after a first argument from an earlier step.
+        self._app, self._recipe = app, recipe
+        # The arguments are taken as they are now. If they do not fit, they may yet do so after a
+        # first argument from an earlier step, or with another codec.
         try:
-            self._step: Step | None = recipe.step(args, kwargs)
+            self._taken: Step | tuple[Any, Any] = recipe.step(args, kwargs)
         except Invalid:
-            self._step = None
+            self._taken = args, kwargs
+            with suppress(Exception):  # what cannot be copied cannot be sent either
+                self._taken = deepcopy(self._taken)
 
     def using(self, **options: Unpack[Options]) -> Call[R]:
         """The same call with other options."""
-        return Call(self._app, refine(self._app, self._recipe, options), self._args, self._kwargs)
+        return Call(self._app, refine(self._app, self._recipe, options), *self._arguments())
 
     def __repr__(self) -> str:
         return f"<Call {self._recipe.definition.name}>"
 
     def _steps(self, piped: bool = False) -> list[Step]:
-        if self._step and not piped:
-            return [self._step]
-        return [self._recipe.step(self._args, self._kwargs, piped)]
+        if isinstance(self._taken, Step) and not piped:
+            return [self._taken]
+        return [self._recipe.step(*self._arguments(), piped)]
+
+    def _arguments(self) -> tuple[Any, Any]:
+        return self._recipe.arguments(self._taken) if isinstance(self._taken, Step) else self._taken
+
+    def _yields(self) -> Any:
+        return self._recipe.definition.signature.final
 
     def _openers(self) -> Iterable[Recipe]:
         return [self._recipe]
 
 
 class Chain(Flow[R]):
-    __slots__ = ("_first", "_rest")
+    __slots__ = ("_first", "_rest", "_result")
 
-    def __init__(self, app: App, first: Flow[Any], rest: list[Step]) -> None:
-        self._app, self._first, self._rest = app, first, rest
+    def __init__(self, app: App, first: Flow[Any], rest: list[Step], result: Any) -> None:
+        self._app, self._first, self._rest, self._result = app, first, rest, result
 
-    def _followed_by(self, steps: list[Step]) -> Flow[Any]:
-        return Chain(self._app, self._first, self._rest + steps)
+    def _followed_by(self, steps: list[Step], result: Any) -> Flow[Any]:
+        return Chain(self._app, self._first, self._rest + steps, result)
+
+    def _depth(self) -> int:
+        return self._first._depth()
+
+    def _yields(self) -> Any:
+        return self._result
 
     def _steps(self, piped: bool = False) -> list[Step]:
         return self._first._steps(piped) + self._rest
@@ -123,8 +164,12 @@ class Group(Flow[list[T]]):
         self._app, self._allow_failures = app, allow_failures
         self._members: list[Flow[T]] = []
         self._rest: list[Step] = []
+        self._result: Any = list
+        self._nesting = 1
         self._in_block = False
         self._job: Job[Any] | None = None
+        if not isinstance(members, Iterable):
+            raise Invalid(f"a group takes a list of calls, not {members!r:.100}")
         for member in members:
             self.add(member)
 
@@ -133,7 +178,13 @@ class Group(Flow[list[T]]):
             raise Invalid("the group has been enqueued, so nothing can be added to it")
         if len(self._members) >= MAX_GROUP:
             raise Invalid(f"a group has at most {MAX_GROUP:,} members")
-        self._members.append(as_flow(self._app, member))
+        self._members.append(member := as_flow(self._app, member))
+        self._nesting = max(self._nesting, 1 + member._depth())
+        if self._nesting > MAX_NESTING:
+            raise Invalid(f"groups are nested deeper than the limit of {MAX_NESTING} levels")
+
+    def _depth(self) -> int:
+        return self._nesting
 
     @property
     def job(self) -> Job[Any]:
@@ -157,11 +208,14 @@ class Group(Flow[list[T]]):
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await twin(self.__exit__)(kind)
 
-    def _followed_by(self, steps: list[Step]) -> Flow[Any]:
+    def _followed_by(self, steps: list[Step], result: Any) -> Flow[Any]:
         if not self._in_block:
-            return super()._followed_by(steps)
-        self._rest += steps
+            return super()._followed_by(steps, result)
+        self._rest, self._result = self._rest + steps, result
         return self
+
+    def _yields(self) -> Any:
+        return self._result
 
     def _steps(self, piped: bool = False) -> list[Step]:
         members = [member._steps(piped) for member in self._members]

@@ -102,8 +102,12 @@ class Hub(Operations):
             raise ConfigError(f"cannot include {module!r}: {error}") from error
         listed = getattr(loaded, "__all__", None)
         for name, function in list(vars(loaded).items()):
-            own = inspect.isfunction(function) and function.__module__ == loaded.__name__
-            if own and (not name.startswith("_") if listed is None else name in listed):
+            if not callable(function) or isinstance(function, Task | type):
+                continue
+            inner = inspect.unwrap(function) if "__wrapped__" in dir(function) else function
+            own = inspect.isfunction(inner) and inner.__module__ == loaded.__name__
+            public = not name.startswith("_") if listed is None else name in listed
+            if own and public and not _is_generator(inner):
                 self._register(function, {**options, "name": _name(loaded.__name__, name)})
 
     def call(
@@ -116,6 +120,8 @@ class Hub(Operations):
         """Describe a call by the task's name, with arguments as plain data."""
         if isinstance(args, str | bytes) or not isinstance(args, Sequence):
             raise Invalid(f"args must be a list, not {args!r:.100}")
+        if not isinstance(kwargs or {}, Mapping) or not all(type(k) is str for k in kwargs or ()):
+            raise Invalid(f"kwargs must be a dict by name, not {kwargs!r:.100}")
         recipe = self._app.recipe_named(name, options)
         return Call(self._app, recipe, *recipe.typed(args, dict(kwargs or {})))
 
@@ -186,7 +192,7 @@ class Hub(Operations):
         app = self._app
         if not callable(function) or not hasattr(function, "__name__"):
             raise Invalid(f"a task must be a function, not {function!r:.100}; options need names")
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        if _is_generator(function):
             raise Invalid(f"{function.__name__} is a generator, so calling it would run nothing")
         default_name = _name(function.__module__, function.__name__)
         name = label("name", options.pop("name", default_name), 256)
@@ -205,6 +211,10 @@ class Hub(Operations):
 
 def _name(module: str, function: str) -> str:
     return f"{module_name(module)}.{function}"
+
+
+def _is_generator(function: Any) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
 
 def _origin(function: Any) -> object:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from taskhub.backend import ENDED, Record, State
@@ -19,6 +19,15 @@ from taskhub.rules import lifecycle, steps
 from taskhub.rules.units import Duration, seconds
 
 R = TypeVar("R", covariant=True)
+
+
+class Deadline:
+    def __init__(self, timeout: Duration | None) -> None:
+        self.length = None if timeout is None else seconds("timeout", timeout)
+        self._began = time.monotonic()
+
+    def left(self) -> float | None:
+        return self.length and max(self._began + self.length - time.monotonic(), 0)
 
 
 class Job(Generic[R]):
@@ -104,39 +113,38 @@ class Job(Generic[R]):
         return lifecycle.state_of(record, self._app.connection.clock.now()) or record.state
 
     def _wait(self, timeout: Duration | None) -> Record:
-        limit = None if timeout is None else seconds("timeout", timeout)
-        told: list[Record | None] = []
-        ended = threading.Event()
-
-        def tell(record: Record | None) -> None:
-            told.append(record)
-            ended.set()
-
-        with self._app.connection.watcher.watching(self.id, self._queue, tell):
-            if (record := self._read()).state in ENDED:
-                return record
-            ended.wait(limit)
-        return self._found(told[0]) if told else self._last_look(limit)
+        deadline = Deadline(timeout)
+        told: SimpleQueue[Record | None] = SimpleQueue()
+        while True:
+            with self._app.connection.watcher.watching(self.id, self._queue, told.put):
+                if (record := self._read()).state in ENDED:
+                    return record
+                try:
+                    if ended := told.get(timeout=deadline.left()):
+                        return self._found(ended)
+                except Empty:
+                    return self._last_look(deadline.length)
 
     async def _await(self, timeout: Duration | None) -> Record:
         import asyncio
 
-        limit = None if timeout is None else seconds("timeout", timeout)
-        loop = asyncio.get_running_loop()
-        told: asyncio.Future[Record | None] = loop.create_future()
+        deadline, loop = Deadline(timeout), asyncio.get_running_loop()
+        told: asyncio.Queue[Record | None] = asyncio.Queue()
 
         def tell(record: Record | None) -> None:
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(told.set_result, record)
+                loop.call_soon_threadsafe(told.put_nowait, record)
 
-        connection = self._app.opened or await asyncio.to_thread(lambda: self._app.connection)
-        with connection.watcher.watching(self.id, self._queue, tell):
-            if (record := await asyncio.to_thread(self._read)).state in ENDED:
-                return record
-            await asyncio.wait([told], timeout=limit)
-        if told.done():
-            return self._found(told.result())
-        return await asyncio.to_thread(self._last_look, limit)
+        while True:
+            connection = self._app.opened or await asyncio.to_thread(lambda: self._app.connection)
+            with connection.watcher.watching(self.id, self._queue, tell):
+                if (record := await asyncio.to_thread(self._read)).state in ENDED:
+                    return record
+                try:
+                    if ended := await asyncio.wait_for(told.get(), deadline.left()):
+                        return self._found(ended)
+                except TimeoutError:
+                    return await asyncio.to_thread(self._last_look, deadline.length)
 
     def _last_look(self, waited: float | None) -> Record:
         if (record := self._read()).state in ENDED:
@@ -169,14 +177,14 @@ def describe(app: App, records: Sequence[Record | None]) -> list[JobInfo]:
 
 def gather(app: App, jobs: Sequence[Job[Any]], timeout: Duration | None) -> list[Any]:
     """Many jobs' values, read in batches."""
-    deadline = None if timeout is None else time.monotonic() + seconds("timeout", timeout)
+    deadline = Deadline(timeout)
     values: list[Any] = []
     while len(values) < len(jobs):
         page = jobs[len(values) : len(values) + 500]
         records = app.connection.find((job.id, job._queue) for job in page)
         for job in page:
             if (record := job._found(records[job.id])).state not in ENDED:
-                values.append(job.result(deadline and max(deadline - time.monotonic(), 0)))
+                values.append(job.result(deadline.left()))
                 break
             values.append(job._value(record))
     return values

@@ -44,6 +44,8 @@ class Queue:
         return enqueue(self._app, self._plans([body], options))[0]
 
     def put_many(self, bodies: Iterable[Any], **options: Unpack[Options]) -> list[Job[Any]]:
+        if isinstance(bodies, str | bytes | Mapping) or not isinstance(bodies, Iterable):
+            raise Invalid(f"put_many takes a list of messages, not {bodies!r:.100}")
         return enqueue(self._app, self._plans(bodies, options))
 
     async def aput(self, body: Any, **options: Unpack[Options]) -> Job[Any]:

@@ -47,6 +47,8 @@ class App:
 
     def bind(self, url: str, store: str | None, namespace: str) -> None:
         """Say where the jobs are. Nothing is opened until it is needed."""
+        if not (isinstance(url, str) and isinstance(store, str | None)):
+            raise ConfigError("a URL must be text, such as 'sqlite:///taskhub.db'")
         if not (isinstance(namespace, str) and re.fullmatch(r"[A-Za-z0-9_.-]{1,48}", namespace)):
             raise ConfigError(
                 f"the namespace must be 1 to 48 ASCII letters, digits, dots, dashes or "

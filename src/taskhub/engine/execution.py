@@ -25,8 +25,8 @@ from taskhub.values.signature import Plan
 MAX_TEXT = 2**14
 
 
-class _Hopeless(Exception):
-    """The job cannot be run, or its result sent, however often it is tried."""
+class _Undecodable(Exception):
+    """The job cannot be run, however often it is tried."""
 
 
 def execute(app: App, job: RunningJob) -> Report:
@@ -70,8 +70,8 @@ def arguments(app: App, task: Definition, record: Record) -> tuple[list[Any], di
 
 
 def failure_of(error: BaseException) -> Report:
-    if isinstance(error, _Hopeless):
-        return Report(failure=Failure(error.args[0], _clip(error.args[1])), final=True)
+    if isinstance(error, _Undecodable):
+        return Report(failure=Failure("Undecodable", _clip(str(error))), final=True)
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
@@ -103,7 +103,7 @@ def _prepare(app: App, job: RunningJob) -> Definition | None:
     except Unavailable:
         raise
     except Exception as error:
-        raise _Hopeless("Undecodable", f"the job cannot be decoded: {error}") from None
+        raise _Undecodable(f"the job cannot be decoded: {error}") from None
     return task
 
 
@@ -154,10 +154,12 @@ def _success(app: App, task: Definition, record: Record, value: Any) -> Report:
             more = value._steps()
             submission.check(app.has_store, more, first=False)
             return Report(more=more)
-        codec = record.codec if record.task else "json"
+        only_bytes = codec_named(record.codec if record.task else "raw") is codec_named("raw")
+        codec = ("raw" if type(value) is bytes else "json") if only_bytes else record.codec
         data = task.signature.result.encode(value, codec_named(codec))
     except (Invalid, Unsupported) as error:
-        raise _Hopeless(type(error).__name__, str(error)) from None
+        failure = Failure(type(error).__name__, _clip(str(error)))
+        return Report(failure=failure, final=True, unsendable=not isinstance(value, Plan))
     return Report(result=Value(data, codec, record.task if record.steps or record.member else ""))
 
 

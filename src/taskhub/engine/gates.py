@@ -14,6 +14,7 @@ from msgspec import msgpack
 
 from taskhub.backend import BATCH, Change, Hold, Record, State, group_by, new_id
 from taskhub.backend.record import Name
+from taskhub.engine import pausing
 from taskhub.engine.connection import Connection
 from taskhub.engine.entries import named_by, reader
 from taskhub.engine.run import Run
@@ -22,6 +23,7 @@ from taskhub.rules.limits import Gate, Limit
 
 TIMER = "~gate"
 
+_Entries = list[tuple[str, bytes]]
 _decode = reader(Gate)
 _listed = reader(tuple[Name, Name, str])
 """An entry of the waiting list: the job's id, its queue, and the token that it is parked under."""
@@ -38,7 +40,7 @@ def admit(connection: Connection, runs: Sequence[Run], lease: float) -> None:
     _edit(connection, runs, decide)
     for run in runs:
         if not run.admitted:
-            lifecycle.park(run.record)
+            lifecycle.park(run.record, run.gate)
 
 
 def renew(connection: Connection, runs: Sequence[Run], lease: float) -> None:
@@ -115,27 +117,58 @@ def any_waiting(connection: Connection, queues: Collection[str]) -> bool:
     return False
 
 
+def disperse(connection: Connection, name: str, lease: float) -> None:
+    """A job that waited here has another limit now. So, probably, do those behind it."""
+    entries = _first(connection, name, BATCH, frozenset())
+    _wake(connection, entries, _seize(connection, entries, lease))
+
+
 def _call(connection: Connection, name: str, gate: Gate, lease: float) -> Gate:
     """Make waiting jobs ready again, for as many as there is room."""
     while gate.crowded and (room := min(gate.room(), BATCH)):
-        entries = list(islice(connection.scan(f"waiting/{name}/", page=room), room))
-        listed = [job for _, value in entries if (job := _listed(value))]
-        holds = [
-            hold
-            for queue, part in group_by(listed, lambda entry: entry[1]).items()
-            for hold in connection.seize(queue, [e[0] for e in part], [State.SCHEDULED], lease)
-        ]
-        called = [hold.record.id for hold in holds if hold.record.parked]
+        paused = pausing.paused(connection)
+        entries = _first(connection, name, room, paused)
+        holds = _seize(connection, entries, lease)
+        called = [h.record.id for h in holds if h.record.parked and h.queue not in paused]
         gate = _reserve(connection, name, gate, called, emptied=not entries)
-        for hold in holds:
-            lifecycle.unpark(hold.record)
-        woken = {h.record.id for h, ok in zip(holds, connection.settle(holds), strict=True) if ok}
-        coming = _still_coming(connection, listed, woken)
-        done = [entry for entry in entries if entry[0].split("/", 4)[-1] not in coming]
-        connection.swap([Change(key, value, None) for key, value in done])
-        if coming or not entries:  # whoever is listing or parking a job calls again afterwards
+        # Whoever is listing or parking a job calls again afterwards.
+        if not (_wake(connection, entries, holds) and entries):
             break
     return gate
+
+
+def _first(connection: Connection, name: str, count: int, paused: frozenset[str]) -> _Entries:
+    """The head of a waiting list. Jobs of paused queues leave it too, but take no room."""
+    entries = []
+    for entry in islice(connection.scan(f"waiting/{name}/", count + 100 * bool(paused)), BATCH):
+        entries.append(entry)
+        count -= not ((listed := _listed(entry[1])) and listed[1] in paused)
+        if not count:
+            break
+    return entries
+
+
+def _seize(connection: Connection, entries: _Entries, lease: float) -> list[Hold]:
+    return [
+        hold
+        for queue, part in group_by(_jobs(entries), lambda job: job[1]).items()
+        for hold in connection.seize(queue, [job[0] for job in part], [State.SCHEDULED], lease)
+    ]
+
+
+def _wake(connection: Connection, entries: _Entries, holds: list[Hold]) -> bool:
+    """Make the jobs ready, and say whether all the entries could then be struck off."""
+    for hold in holds:
+        lifecycle.unpark(hold.record)
+    woken = {h.record.id for h, ok in zip(holds, connection.settle(holds), strict=True) if ok}
+    coming = _still_coming(connection, _jobs(entries), woken)
+    done = [entry for entry in entries if entry[0].split("/", 4)[-1] not in coming]
+    connection.swap([Change(key, value, None) for key, value in done])
+    return not coming
+
+
+def _jobs(entries: _Entries) -> list[tuple[str, str, str]]:
+    return [job for _, value in entries if (job := _listed(value))]
 
 
 def _reserve(connection: Connection, name: str, seen: Gate, ids: list[str], emptied: bool) -> Gate:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextvars import Context
+from functools import partial
 
 from taskhub.engine import chores
 from taskhub.engine.app import App
@@ -13,7 +14,7 @@ from taskhub.engine.current import RunningJob
 from taskhub.engine.execution import execute
 from taskhub.engine.intake import Intake
 from taskhub.engine.renewal import keeping
-from taskhub.engine.run import Run
+from taskhub.engine.run import Report, Run
 from taskhub.engine.settlement import settle
 from taskhub.rules import lifecycle
 
@@ -51,10 +52,22 @@ def _queues(app: App) -> list[str]:
 def _attempt(app: App, run: Run) -> None:
     connection, began = app.connection, time.monotonic()
     with keeping(app, run):
-        report = Context().run(execute, app, RunningJob(run.record, run.hold.delivery, run.note))
+        job = RunningJob(run.record, run.hold.delivery, run.note)
+        attempt = partial(Context().run, execute, app, job)
+        report = (
+            _beside_any_loop(attempt) if run.definition and run.definition.is_async else attempt()
+        )
     if report.kinds and "builtins.KeyboardInterrupt" in report.kinds:
         lifecycle.release(run.record)
         settle(app, [run])
         raise KeyboardInterrupt
     report.duration = time.monotonic() - began
     run.judge(report, connection.process, connection.clock.now())
+
+
+def _beside_any_loop(attempt: Callable[[], Report]) -> Report:
+    """An async task needs an event loop, and this thread's, if it has one, is busy calling us."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(attempt).result()

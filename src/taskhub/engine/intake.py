@@ -44,19 +44,26 @@ class Intake:
         lease, began = app.lease_of(queue), time.monotonic()
         claim = connection.backend.claim(queue, limit, connection.token(owner), lease)
         batch, limited = Batch([], [], claim.next_due), []
+        outdated: set[str] = set()
         for hold in claim.holds:
             record = hold.record
             record.state = State.QUEUED
             task = app.tasks.get(record.task) or self._other_definition(hold)
             policy = self._policies.get(task) or self._policy(task)  # type: ignore[arg-type]
             run = Run(hold, record, policy, task, renewed=began)
-            unusual = record.options or record.lapses or record.expires or record.parked
+            unusual = record.options or record.lapses or record.expires or record.gate
             if (unusual or not task or policy.concurrency or policy.rate) and not self._vet(run):
                 batch.aside.append(run)
             else:
                 batch.ready.append(run)
                 if run.gate:
                     limited.append(run)
+            if record.gate:
+                if record.gate != run.gate and record.state is State.QUEUED:
+                    outdated.add(record.gate)
+                record.gate = ""
+        for name in outdated:
+            gates.disperse(connection, name, lease)
         if limited:
             gates.admit(connection, limited, lease)
             batch.aside += [run for run in limited if not run.admitted]
@@ -85,7 +92,8 @@ class Intake:
             run.mark(Outcome.CRASHED)
         elif record.expires and now >= record.expires:
             run.mark(Outcome.EXPIRED)
-            lifecycle.cancel(record, Failure("Expired", "the job expired before it started"), now)
+            when = f"its next attempt, after {record.error}" if record.attempts else "it started"
+            lifecycle.cancel(record, Failure("Expired", f"the job expired before {when}"), now)
         elif record.codec == "~damaged":
             self._refuse(run, Failure("Undecodable", "the stored record is damaged"), now)
         elif task is None:

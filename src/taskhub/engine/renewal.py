@@ -51,14 +51,15 @@ def renew(app: App, pairs: Sequence[tuple[Run, Hold]], seconds: float | None = N
             part = [(run, hold) for run, hold in own if (hold is not run.hold) == save]
             extended = connection.extend([hold for _, hold in part], lease, save)
             kept += [run for (run, _), ok in zip(part, extended, strict=True) if ok]
-            _mourn(app, [run for (run, _), ok in zip(part, extended, strict=True) if not ok])
+            mourn(app, [run for (run, _), ok in zip(part, extended, strict=True) if not ok])
         if slots := [run for run in kept if run.admitted and run.policy.concurrency]:
             gates.renew(connection, slots, lease)
         for run in kept:
             run.renewed = began
 
 
-def _mourn(app: App, runs: list[Run]) -> None:
+def mourn(app: App, runs: list[Run]) -> None:
+    """Find out why these runs' leases are gone."""
     connection = app.connection
     wanted = [(run.record.id, run.hold.queue) for run in runs if connection.has_store]
     records = connection.find(wanted)

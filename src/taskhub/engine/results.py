@@ -15,6 +15,7 @@ from taskhub.engine.connection import Connection
 from taskhub.errors import JobNotFound
 from taskhub.rules.steps import FAILURE
 from taskhub.values.codecs import codec_named
+from taskhub.values.fitting import may_fit
 from taskhub.values.shape import Shape, without
 
 Part = Value | Failure | None
@@ -36,6 +37,8 @@ def read(app: App, value: Value | None, shape: Shape = _ANY, task: str = "") -> 
         return msgpack.decode(value.data, type=Failure)
     if value.codec in (GROUP, STASH):
         parts = _parts(inline(app.connection, value).data if value.codec == STASH else value.data)
+        if not may_fit(list, shape.annotation):
+            raise ValueError(f"{shape.name} cannot hold a group's list of results")
         container, shapes = _members(shape.annotation, len(parts))
         return container(
             part if isinstance(part, Failure) else read(app, part, member)

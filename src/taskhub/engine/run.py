@@ -34,6 +34,8 @@ class Report(Struct, array_like=True, omit_defaults=True, gc=False, tag=0):
     """Whether another attempt would be pointless."""
     interrupted: bool = False
     unknown: bool = False
+    unsendable: bool = False
+    """Whether the task ended well, and it is only its result that cannot be encoded."""
 
 
 class Run(Struct, gc=False):
@@ -78,7 +80,8 @@ class Run(Struct, gc=False):
         self.task, self.duration = record.task, report.duration
         self.waited = record.started - record.due
         self.attempt = record.attempts = record.attempts + 1
-        if report.failure is None:
+        unread = report.unsendable and not (self.policy.keep or record.steps or record.member)
+        if report.failure is None or unread:
             self.spawned = lifecycle.succeed(
                 record, report.result, report.more, self.policy.keep, now
             )
@@ -107,7 +110,7 @@ class Run(Struct, gc=False):
         return Event(
             outcome,
             record.id,
-            self.task,
+            self.task or record.task,
             "" if self.hold.queue == CHORES else self.hold.queue,
             self.attempt,
             State.CANCELLED if outcome is Outcome.CANCELLED else state,

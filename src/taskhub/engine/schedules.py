@@ -89,7 +89,8 @@ def fire(app: App, timers: Sequence[Hold]) -> None:
     """Enqueue each timer's job, arm the next tick, and rewrite the timer for its end."""
     connection = app.connection
     keys = [_PREFIX + named_by(timer.record) for timer in timers]
-    now, changes, next_timers, submissions = connection.clock.now(), [], [], []
+    now, changes, next_timers = connection.clock.now(), [], []
+    batch: list[Record] = []
     for timer, key, value in zip(timers, keys, connection.get(keys), strict=True):
         record, entry = timer.record, _decode(value)
         if entry is None or entry.timer != record.id:
@@ -98,24 +99,19 @@ def fire(app: App, timers: Sequence[Hold]) -> None:
                 continue
         else:
             try:
-                tick = entry.timing.after(entry.next_run, entry.runs + 1, now)
+                ticks = [entry.timing.after(entry.next_run, entry.runs + n, now) for n in (0, 1)]
             except Exception:  # perhaps only this machine lacks the time zone
                 log.exception("the next tick of the schedule %r cannot be worked out", entry.id)
                 lifecycle.postpone(record, now + _ENTRY_PATIENCE)
                 continue
-            submissions += _job(app, entry)
-            new = None
-            if tick:
-                following = replace(entry, next_run=tick, runs=entry.runs + 1, timer=new_id())
+            ran, new = _enqueue(app, entry, batch), None
+            if tick := ticks[ran]:
+                following = replace(entry, next_run=tick, runs=entry.runs + ran, timer=new_id())
                 next_timers.append(_timer(following, now))
                 new = msgpack.encode(following)
             changes.append((record, Change(key, value, new)))
         lifecycle.purge(record, now)
-    plain = [record for each in submissions if each.plain for record in each.records]
-    connection.put(plain + next_timers, owed=True)
-    for submission in submissions:
-        if not submission.plain:
-            submission.store(owed=True)
+    connection.put(batch + next_timers, owed=True)
     made = connection.swap([change for _, change in changes])
     for (record, _), ok in zip(changes, made, strict=True):
         if not ok:  # the entry was edited meanwhile, and may still name this timer
@@ -127,19 +123,21 @@ def need_table(connection: Connection) -> None:
         raise Unsupported.without_store("the scheduler")
 
 
-def _job(app: App, entry: Entry) -> list[Submission]:
-    """The tick's job, under an id that makes a replay add no second one; or none, if refused."""
+def _enqueue(app: App, entry: Entry, batch: list[Record]) -> bool:
+    """Store the tick's job, or add it to `batch`. False if it is refused, or a duplicate."""
     try:
+        # Under this id, a replay adds no second job.
         submission = Submission(app, [entry.steps], ids=[f"{entry.timer}.job"])
     except Unavailable:
         raise
     except Exception:
         log.exception("the schedule %r skips a tick, since its job was refused", entry.id)
-        return []
-    if not entry.overlap:
-        job = submission.jobs[0]
-        job.unique, job.unique_for, submission.plain = digest("schedule", entry.id), 0.0, False
-    return [submission]
+        return False
+    if not entry.overlap and not (job := submission.jobs[0]).unique:
+        job.unique, submission.plain = digest("schedule", entry.id), False
+    if submission.plain:
+        batch += submission.records
+    return submission.plain or not submission.store(owed=True)
 
 
 def _timer(entry: Entry, now: float) -> Record:

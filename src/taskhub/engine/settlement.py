@@ -13,8 +13,9 @@ from taskhub.backend import ENDED, NEVER, Hold, Record, State
 from taskhub.backend.record import Failure, Join
 from taskhub.engine import gates, joins, unique
 from taskhub.engine.app import App
-from taskhub.engine.connection import batches
+from taskhub.engine.connection import batches, holder_of
 from taskhub.engine.events import Event, Outcome
+from taskhub.engine.renewal import mourn
 from taskhub.engine.run import Run
 from taskhub.rules import lifecycle, steps
 
@@ -43,10 +44,14 @@ def settle(app: App, runs: Sequence[Run], announce: Announce | None = None) -> l
     ]
     complete = _before(app, involved) if involved else []
     settled = connection.settle([run.hold for run in runs])
+    if not all(settled):
+        mourn(app, [run for run, done in zip(runs, settled, strict=True) if not done])
     if app.event_hooks:
         now = connection.clock.estimate()
         for run, done in zip(runs, settled, strict=True):
-            if outcome := (run.outcome if done else run.outcome and run.lost):
+            # A running job's cancel is announced by its holder, who alone knows how it went.
+            told = run.definition and (run.outcome or run.lost is Outcome.CANCELLED)
+            if outcome := (run.outcome if done else told and run.lost):
                 (announce or app.announce)(run.event(outcome, now))
     if involved:
         lost = {id(run) for run, done in zip(runs, settled, strict=True) if not done}
@@ -66,10 +71,11 @@ def conclude(app: App, holds: Sequence[Hold], announce: Announce | None = None) 
         failed_before, record.lapses = record.ended, 0
         run.spawned = joins.conclude(connection, record, app.policy().keep, tick)
         if run.spawned is None:
-            record.ended = 0.0
+            record.ended, record.revivals = 0.0, record.revivals + bool(failed_before)
             lifecycle.postpone(record, NEVER)
         elif record.state is not State.FAILED:
             record.error = None
+            record.revivals += bool(failed_before)
         elif not failed_before:  # else it is only failing still, and its handlers have run
             run.mark(Outcome.FAILED)
         passed.append(join if record.join is not join else None)
@@ -87,7 +93,7 @@ def cancel(app: App, ids: Sequence[str], hint: str | None = None) -> list[str]:
     cancelled: list[str] = []
     while ids:
         found = [r for r in connection.lookup(ids, hint) if r and r.state not in ENDED]
-        running = {record.id for record in found if record.state is State.RUNNING}
+        running = {r.id: r.holder for r in found if r.state is State.RUNNING and not r.join}
         runs = [
             Run.of(hold)
             for queue in {record.queue for record in found}
@@ -96,7 +102,11 @@ def cancel(app: App, ids: Sequence[str], hint: str | None = None) -> list[str]:
             )
         ]
         for run in runs:
-            run.mark(None if run.record.id in running else Outcome.CANCELLED)
+            if holder := running.get(run.record.id):
+                run.record.worker, run.record.started = holder_of(holder)
+                run.record.attempts += 1
+            else:
+                run.mark(Outcome.CANCELLED)
             failure = Failure("Cancelled", "the job was cancelled")
             lifecycle.cancel(run.record, failure, connection.clock.now())
         done = {run.record.id for run, ok in zip(runs, settle(app, runs), strict=True) if ok}

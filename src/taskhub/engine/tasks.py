@@ -15,6 +15,7 @@ from taskhub.errors import Invalid
 from taskhub.rules import options as rules
 from taskhub.rules.policy import RUNNING
 from taskhub.values.codecs import Codec, codec_named
+from taskhub.values.fidelity import fingerprint
 from taskhub.values.shape import Shape
 from taskhub.values.signature import Signature
 
@@ -59,7 +60,7 @@ class Definition:
             values = self._named(args, kwargs)
             if isinstance(template, str):
                 return template.format_map(values)
-            return msgspec.json.encode(values, order="sorted", enc_hook=repr).decode()
+            return str(fingerprint(values))
         except (LookupError, AttributeError, TypeError, ValueError) as error:
             raise Invalid(f"{template!r} does not fit this {self.scope()}: {error!r}") from None
 
@@ -105,7 +106,8 @@ class Messages(Definition):
         """They name the message's own keys, which are not known until it is put."""
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        return msgspec.to_builtins(args[0], enc_hook=lambda model: model.model_dump(mode="json"))
+        body = args[0]
+        return body if isinstance(body, dict) else msgspec.to_builtins(body, enc_hook=dict)
 
 
 class Recipe:
@@ -152,12 +154,18 @@ class Recipe:
         except ValueError:
             return args, kwargs
 
+    def arguments(self, step: Step) -> tuple[list[Any], dict[str, Any]]:
+        """The reverse of `step`."""
+        return self.definition.signature.decode(step.body, self._codec, step.piped)
+
     def step(self, args: Sequence[Any], kwargs: Mapping[str, Any], piped: bool = False) -> Step:
         task, options = self.definition, self._carried
         body = task.encode(args, kwargs, self._codec, piped)
         if self._key and not piped and (task.function or not task.name):
             task.fill(self._key, args, kwargs)
         if self._unique and options:
+            if task.name and not piped:  # as the task will see them: 1 and 1.0 may be the same
+                args, kwargs = task.signature.decode(body, self._codec, False)
             key = "" if piped else task.fill(self._unique, args, kwargs)
             options = options | {"unique": digest(task.scope(), key)}
         return Step(task.name, body, self.queue, self.priority, self._codec_name, options, piped)

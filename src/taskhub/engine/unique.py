@@ -48,7 +48,8 @@ def reserve(connection: Connection, records: list[Record]) -> tuple[list[Record]
             job = jobs[holder.id]
             if job is None and now < holder.since + UNIQUE_ECHO / 2:
                 # Its producer is about to put it, or has died. Either way, we put it too.
-                stand_ins.append(replace(pending[key], id=holder.id))
+                # (A group is unique only as a schedule's tick, which is put again anyway.)
+                stand_ins += [] if pending[key].join else [replace(pending[key], id=holder.id)]
             elif job is None or (job.state in ENDED and not holder.window):
                 continue
             winners[key] = holder.id
@@ -59,7 +60,11 @@ def reserve(connection: Connection, records: list[Record]) -> tuple[list[Record]
         for record in same
         if record.id != winners[key]
     }
-    return [record for record in records if record.id not in duplicates] + stand_ins, duplicates
+    dropped = set(duplicates)
+    for record in reversed(records):  # a group comes after its members
+        if record.member and record.member.job_id in dropped:
+            dropped.add(record.id)
+    return [record for record in records if record.id not in dropped] + stand_ins, duplicates
 
 
 def release(connection: Connection, ended: Sequence[Record]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from taskhub.backend import ENDED, ENDINGS, Broker, Record, group_by
 from taskhub.errors import TaskhubError
@@ -26,7 +26,7 @@ class Watcher:
 
     @contextmanager
     def watching(self, id: str, hint: str | None, tell: Tell) -> Iterator[None]:
-        """Call `tell` once the job has ended or is gone. To miss nothing, look once inside."""
+        """Call `tell` with the ended job, or with None to look again. Look once inside, too."""
         try:
             with self._lock:
                 self._waiting[tell] = id, hint or ""
@@ -39,6 +39,9 @@ class Watcher:
 
     def close(self) -> None:
         self._closed = True
+        while self._waiting:
+            with suppress(KeyError):
+                self._waiting.popitem()[0](None)
 
     def _run(self) -> None:
         while True:

@@ -23,7 +23,8 @@ class Exponential:
     def __init__(
         self, first: Duration, factor: float = 2, cap: Duration | None = None, jitter: float = 0.25
     ) -> None:
-        if not (factor >= 1 and 0 <= jitter <= 1):
+        numbers = isinstance(factor, int | float) and isinstance(jitter, int | float)
+        if not (numbers and factor >= 1 and 0 <= jitter <= 1):
             raise Invalid("a backoff's factor must be 1 or more, and its jitter from 0 to 1")
         self.first = seconds("backoff", first)
         self.factor = factor

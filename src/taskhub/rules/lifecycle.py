@@ -87,7 +87,7 @@ def crash(record: Record, how: str, alone: bool, now: float) -> None:
     record.strikes += 1
     record.crashes += alone
     if record.crashes >= MAX_CRASHES:
-        message = f"the job killed its process {record.crashes} times; the last time, {how}"
+        message = f"the job's process died under it {record.crashes} times; the last time, {how}"
         fail(record, Failure("Crash", message), now)
     else:
         record.error = _signed(Failure("Crash", how), record)
@@ -123,9 +123,9 @@ def postpone(record: Record, due: float) -> None:
     record.state, record.due = State.QUEUED, min(due, record.expires or NEVER, NEVER)
 
 
-def park(record: Record) -> None:
+def park(record: Record, gate: str) -> None:
     """Set it aside until a limit has room for it, or it expires."""
-    record.parked = record.parked or record.due or 1.0
+    record.parked, record.gate = record.parked or record.due or 1.0, gate
     postpone(record, NEVER)
 
 

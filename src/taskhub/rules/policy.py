@@ -20,7 +20,7 @@ class Policy(Struct, frozen=True):
     timeout: Time | None = 3600.0
     attempts: int = 3
     backoff: Any = None
-    retry_on: Sequence[str] | None = None
+    retry_on: Sequence[str] = ("builtins.Exception",)
     keep: Time = DAY
     concurrency: Concurrency | None = None
     rate: Rate | None = None
@@ -35,7 +35,7 @@ class Policy(Struct, frozen=True):
 
     def retries(self, kinds: Sequence[str]) -> bool:
         """Whether an exception with these classes earns another attempt."""
-        return self.retry_on is None or any(kind in self.retry_on for kind in kinds)
+        return any(_same_class(kind, wanted) for kind in kinds for wanted in self.retry_on)
 
     def wait(self, attempt: int) -> float:
         """Seconds to wait after this attempt. A user's function may raise anything."""
@@ -45,3 +45,10 @@ class Policy(Struct, frozen=True):
 
 
 RUNNING = frozenset(Policy.__struct_fields__)
+
+
+def _same_class(one: str, other: str) -> bool:
+    """A script's own classes are in `__main__` there, and in its module everywhere else."""
+    if one.startswith("__main__.") != other.startswith("__main__."):
+        return one.rpartition(".")[2] == other.rpartition(".")[2]
+    return one == other

@@ -23,6 +23,13 @@ def change(sent: Any, arrived: Any) -> str | None:
     return _change(sent, arrived)
 
 
+def fingerprint(value: Any) -> Any:
+    """Plain data that is the same for equal values, in any process and any order of keys."""
+    if (parts := _parts(value)) is not None:
+        return [isinstance(value, dict), *map(fingerprint, parts)]
+    return type(value).__name__ if type(value).__repr__ is object.__repr__ else repr(value)
+
+
 def _plain(value: Any) -> bool:
     """Whether it is made of exact built-in types: `==` cannot tell an IntEnum from an int."""
     try:

@@ -41,6 +41,17 @@ class Signature:
         annotation = self._resolve(self._signature.return_annotation)
         return Shape(f"the result of {self._name}", without(annotation, _is_plan))
 
+    @cached_property
+    def first(self) -> Any:
+        """The annotation of the parameter that takes a piped result."""
+        return next((self._resolve(each.annotation) for each in self.parameters.values()), Any)
+
+    @cached_property
+    def final(self) -> Any:
+        """The annotation of its job's result, which is unknown if it may continue the job."""
+        continues = self.result.annotation != self._resolve(self._signature.return_annotation)
+        return Any if continues else self.result.annotation
+
     def shapes(self, count: int, keywords: Mapping[str, Any] | None = None) -> list[Shape]:
         """The shape of each argument, positional ones first. Refuses a call that does not fit."""
         layout = (count, *keywords) if keywords else count

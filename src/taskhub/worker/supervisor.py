@@ -5,8 +5,6 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from taskhub.backend.record import Failure
 from taskhub.engine.app import App
 from taskhub.engine.events import Outcome
@@ -109,7 +107,7 @@ class Supervisor:
         if killed:
             message += ", did not stop when interrupted, and was killed"
         failure = Failure("Timeout", message, report.failure.traceback if report.failure else "")
-        timeout = replace(report, failure=failure, kinds=None, final=False, interrupted=True)
+        timeout = Report(duration=report.duration, failure=failure, interrupted=True)
         run.judge(timeout, self._name, self._clock.estimate())
 
 

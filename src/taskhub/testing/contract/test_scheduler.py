@@ -76,9 +76,18 @@ def test_a_schedule_goes_on_when_its_pending_job_is_purged(hub):
 
 def test_a_tick_can_be_skipped_while_the_last_job_has_not_ended(hub, store):
     hub.scheduler.add(hub.call("note", queue="unserved"), every=0.05, overlap=False)
-    for runs in (3, 6):
-        eventually(lambda: (hub.run_pending(["default"]), hub.scheduler.list()[0].runs >= runs)[1])  # noqa: B023
+    ticks = set()
+
+    def tick():
+        hub.run_pending(["default"])
+        ticks.add(hub.scheduler.list()[0].next_run)
+        return len(ticks) > 3
+
+    for runs in (1, 2):
+        ticks.clear()
+        eventually(tick)
         [job] = hub.jobs("queued")
+        assert hub.scheduler.list()[0].runs == runs
         assert hub.job(job.id).cancel()
 
 

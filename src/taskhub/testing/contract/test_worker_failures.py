@@ -114,7 +114,7 @@ def test_a_job_that_keeps_killing_its_process_fails_alone(hub, workers, trail):
     [job] = failed(hub)
     assert job.task.endswith("poison")
     assert (job.attempts, job.crashes) == (0, 3)
-    assert "killed its process 3 times" in job.last_error
+    assert "died under it 3 times" in job.last_error
     assert "SIGKILL" in job.last_error
 
 

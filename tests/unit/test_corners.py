@@ -1,0 +1,190 @@
+"""Where features meet each other, or meet a change of code."""
+
+import asyncio
+import enum
+import types
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+
+import pytest
+
+from taskhub import Abort, Exponential, Failure, Hub, Invalid, JobFailed, TaskhubError
+from taskhub.rules.policy import Policy
+from taskhub.testing.contract.kit import PATIENCE, eventually
+
+
+class Colour(enum.Enum):
+    RED, BLUE = 1, 2
+
+
+def test_jobs_that_wait_for_a_limit_are_freed_when_it_is_removed(tmp_path):
+    old, new = (Hub(f"sqlite:///{tmp_path}/jobs.db") for _ in range(2))
+    work = old.task(name="work", concurrency=1, rate="1/200ms")(lambda: None)
+    new.task(name="work")(lambda: None)
+    old.enqueue_many([work.call()] * 30)
+    done = old.run_pending()
+    assert eventually(new.run_pending) == 30 - done > 1
+
+
+def test_a_paused_queue_holds_up_no_other_that_shares_its_limit(hub):
+    bulk, live = (hub.queue(name, concurrency=1, key="api") for name in ("bulk", "live"))
+    bulk.put_many([{}] * 6)
+    holder = bulk.claim()
+    live.put({})
+    assert (bulk.claim(), live.claim()) == (None, None)
+    bulk.pause()
+    holder.complete()
+    assert live.claim()
+
+
+def test_a_skipped_tick_starts_no_members_and_is_no_run(hub, taskhub_sandbox):
+    sandbox, ran = taskhub_sandbox(hub), []
+    note = hub.task(lambda: ran.append(1))
+    group = hub.group([note.call(), hub.group([note.using(delay=250).call()])])
+    hub.scheduler.add(group, every=100, repeats=2, overlap=False)
+    sandbox.advance(340)
+    assert (len(ran), hub.stats()["default"].total) == (1, 1)
+    sandbox.advance(1000)
+    assert (len(ran), hub.scheduler.list()) == (4, [])
+
+
+def test_each_failure_of_a_job_runs_its_handlers(hub):
+    errors, caught = [Abort("member")], []
+
+    @hub.task
+    def member():
+        if errors:
+            raise errors.pop()
+
+    save = hub.task(name="save", attempts=1)(lambda _: 1 / 0)
+    alert = hub.task(name="alert")(lambda failure: caught.append(failure.error))
+    hub.group([member.call()]).catch(alert).then(save).catch(alert).enqueue()
+    hub.run_pending()
+    hub.retry("default")
+    hub.run_pending()
+    assert caught == ["Abort", "Abort", "ZeroDivisionError"]
+
+
+def test_a_step_whose_annotation_cannot_take_the_result_is_refused(hub):
+    @hub.task
+    def double(n: int) -> int:
+        return 2 * n
+
+    @hub.task
+    def today(text: str | None = None) -> date:
+        return date.today()
+
+    @hub.task
+    def loose(a: float | Failure | tuple[int, ...]): ...
+
+    group = hub.group([double.call(1)])
+    for attempt in (
+        lambda: group.then(double),
+        lambda: double.call(1).then(today),
+        lambda: today.call().then(hub.group([today.call()])),
+        lambda: today.call().catch(double),
+    ):
+        with pytest.raises(Invalid, match="cannot take the result"):
+            attempt()
+    double.call(1).then(loose).catch(loose).then(group.then(loose), pass_result=False)
+    job = hub.task(lambda: group).call().then(double).enqueue()
+    hub.run_pending()
+    with pytest.raises(JobFailed, match="cannot hold a group's list"):
+        job.result()
+
+
+def test_piped_and_refined_calls_keep_their_arguments_as_they_were(hub):
+    one = hub.task(name="one")(lambda: 1)
+    add = hub.task(name="add")(lambda first, items: first + len(items))
+    items, partial, whole = [], [], []
+    for _ in range(2):
+        items.append(0)
+        partial.append(add.call(items))
+        whole.append(add.call(0, items))
+    piped = one.call().then(hub.group(partial)).enqueue()
+    refined = hub.group(call.using(priority=1) for call in whole).enqueue()
+    hub.run_pending()
+    assert (piped.result(), refined.result()) == ([2, 3], [1, 2])
+
+
+def test_a_cancel_is_announced_once_even_if_the_job_ends_first(hub):
+    events = []
+    hub.on_event(events.append)
+    job = hub.task(lambda: job.cancel()).enqueue()
+    hub.run_pending()
+    assert [(event.outcome, event.state) for event in events] == [("cancelled", "cancelled")]
+    assert (job.info().attempts, bool(job.info().worker)) == (1, True)
+
+
+def test_a_wait_outlasts_the_closing_of_its_hub(tmp_path):
+    hub = Hub(f"sqlite:///{tmp_path}/jobs.db")
+    job = hub.task(lambda: "done").enqueue()
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(job.result, PATIENCE)
+        eventually(lambda: hub._app.connection.watcher._waiting)
+        hub.close()
+        eventually(lambda: hub._app.connection.watcher._waiting)
+        hub.run_pending()
+        assert waiting.result() == "done"
+
+
+def test_unique_compares_arguments_as_the_task_sees_them(hub):
+    @hub.task(unique=True)
+    def work(x: float, names: dict[int, str], colours: set[Colour], missing=object()): ...  # noqa: B008
+
+    work.enqueue(1, {1: "a", 2: "b"}, {Colour.RED, Colour.BLUE})
+    assert work.enqueue(1.0, colours={Colour.BLUE, Colour.RED}, names={2: "b", 1: "a"}).duplicate
+    assert not work.enqueue(1, {1: "a", 2: "b"}, {Colour.RED}).duplicate
+
+
+def test_retry_on_knows_a_scripts_exception_under_either_name():
+    assert Policy(retry_on=["__main__.Flaky"]).retries(["app.Flaky", "builtins.Exception"])
+    assert not Policy(retry_on=["other.Flaky"]).retries(["app.Flaky", "builtins.Exception"])
+    assert not Policy().retries(["builtins.SystemExit", "builtins.BaseException"])
+
+
+def test_include_takes_wrapped_functions_and_passes_over_generators(hub):
+    module = types.ModuleType("helpers")
+    exec("import functools\n@functools.cache\ndef a(): ...\ndef b(): yield", vars(module))
+    hub.include(module)
+    assert list(hub._app.tasks) == ["helpers.a"]
+
+
+def test_a_result_that_nobody_reads_need_not_be_sendable(hub):
+    hub.queue("poke").consumer(lambda message: object())
+    hub.queue("poke").put(1)
+    job = hub.task(codec="raw")(lambda data: len(data)).enqueue(b"abc")
+    assert (hub.run_pending(), hub.jobs("failed"), job.result()) == (2, [], 3)
+
+
+def test_run_pending_runs_async_tasks_from_inside_an_event_loop(hub):
+    @hub.task
+    async def work():
+        return "done"
+
+    async def main():
+        job = await work.aenqueue()
+        hub.run_pending()
+        return await job.aresult(0)
+
+    assert asyncio.run(main()) == "done"
+
+
+def test_nonsense_gets_an_error_of_ours(hub):
+    def nest(depth):
+        group = hub.call("work")
+        for _ in range(depth):
+            group = hub.group([group])
+        return group
+
+    nest(100).enqueue().cancel()
+    for attempt in (
+        lambda: Hub(5),
+        lambda: Exponential(1, factor="x"),
+        lambda: hub.call("work", kwargs=[1]),
+        lambda: hub.group(hub.call("work")),
+        lambda: hub.queue("q").put_many({"a": 1}),
+        lambda: nest(101),
+    ):
+        with pytest.raises(TaskhubError):
+            attempt()
