@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -83,17 +84,19 @@ def unexplained_duplicates(evidence: Evidence) -> Iterator[str]:
 
     On a bare broker, a fault can also have copied the job at any earlier point of its life.
     """
-    born = {job.id: job.offered for job in evidence.confirmed}
-    for run in sorted(evidence.runs, key=lambda run: run.start):
-        born.setdefault(run.id, born.get(run.key, run.start - evidence.lease))
     for first, second in duplicates(evidence):
         if evidence.records is None:
-            exposed = None, born[first.id], second.start
+            exposed = None, _born(first.id), second.start
         else:
             settled = first.end + evidence.lease if first.end else second.start
             exposed = first.worker, first.start, min(settled, second.start)
         if not any(fault.touches(*exposed) for fault in evidence.faults):
             yield f"{first} ran again as {second}"
+
+
+def _born(id: str) -> float:
+    """An id starts with the time at which it, or the job or timer that it comes from, was made."""
+    return int(id[:16], 16) / 1e9 - time.time() + time.monotonic()
 
 
 def over_a_limit(evidence: Evidence) -> Iterator[str]:
