@@ -27,7 +27,8 @@ def fingerprint(value: Any) -> Any:
     """Plain data that is the same for equal values, in any process and any order of keys."""
     if (parts := _parts(value)) is not None:
         return [isinstance(value, dict), *map(fingerprint, parts)]
-    return type(value).__name__ if type(value).__repr__ is object.__repr__ else repr(value)
+    text = repr(value)  # a default such as `object()` shows its address, which is no value
+    return type(value).__name__ if text == object.__repr__(value) else text
 
 
 def _plain(value: Any) -> bool:
