@@ -124,7 +124,7 @@ def produce(seed: str, rate: float) -> None:
         with suppress(Unavailable):
             _offer(kinds, batch)
         time.sleep(max(began + len(batch) / rate - time.monotonic(), 0))
-        size = random.randint(1, 60)
+        size = random.randint(1, min(int(2 * rate) + 1, 60))
         batch = [(kind, random.choice(KEYS)) for kind in random.choices([*kinds], weights, k=size)]
 
 

@@ -13,6 +13,7 @@ from taskhub.rules.limits import Gate, Limit
 from taskhub.sqlite import Memory, SQLite
 from taskhub.testing.contract.harness import Trail, Workers
 from taskhub.testing.contract.kit import PATIENCE
+from taskhub_amqp.topology import Topology
 from taskhub_spool import Spool
 
 
@@ -112,3 +113,10 @@ def test_a_client_that_slept_through_a_failover_does_not_write_to_the_old_primar
         old.start()  # which takes writes until the Sentinels tell it to follow
         job = hub.call("after").enqueue()
         assert servers.primary().call("HEXISTS", "taskhub:{taskhub:default}:jobs", job.id)
+
+
+def test_a_slow_rabbitmq_does_not_put_the_clock_ahead(amqp_url, monkeypatch):
+    refresh = Topology.refresh
+    monkeypatch.setattr(Topology, "refresh", lambda self: time.sleep(0.5) or refresh(self))
+    with Hub(amqp_url, namespace="slow") as hub:
+        assert hub._app.connection.clock.estimate() < time.time() + 0.4

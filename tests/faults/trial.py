@@ -66,6 +66,8 @@ def finish(rig: Rig, jobs: int = 0, patience: float = PATIENCE) -> Evidence:
         assert prober.process.wait(PATIENCE) == 0, prober.output()
         stuck += _drain(rig, patience)
         stuck += [f"the key of {j}" for j in history.confirmed if j.offered > now and j.id in ended]
+    if not rig.hub.has_store():
+        _await_stragglers(rig)
     for worker in rig.workers:
         assert worker.end(signal.SIGTERM) == 0, worker.output()
     stuck += left_behind(rig)
@@ -110,6 +112,22 @@ def _drain(rig: Rig, patience: float) -> list[str]:
             return [f"{name} still has {counts}" for name, counts in left.items()]
         time.sleep(0.3)
     return []
+
+
+def _await_stragglers(rig: Rig) -> None:
+    """A delay that ends while a RabbitMQ node starts can take three more minutes, uncounted."""
+
+    def missing():
+        ran = {(run.id, run.step) for run in list(rig.history.runs.values()) if run.ok}
+        return [
+            j for j in rig.history.confirmed if j.kind != "doomed" and (j.id, j.kind) not in ran
+        ]
+
+    began, late = time.monotonic(), len(missing())
+    wait_until(lambda: not missing(), 200)
+    print(f"waited {time.monotonic() - began:.0f} s for {late} late jobs", file=sys.stderr)
+    if late:
+        _drain(rig, PATIENCE)
 
 
 def left_behind(rig: Rig, patience: float = 30) -> list[str]:

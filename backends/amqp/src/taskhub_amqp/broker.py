@@ -41,8 +41,10 @@ class RabbitMQ(Table):
         return self._server.url.portable
 
     def now(self) -> float:
+        # Read first, or a slow server would put the core's clock ahead, and delay every job.
+        now = time.time()
         self._topology.refresh()
-        return time.time()
+        return now
 
     def put(self, records: Sequence[Record]) -> None:
         reply = self._reports.queue
