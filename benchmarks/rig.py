@@ -102,6 +102,12 @@ class Trial(ExitStack):
             time.sleep(0.01)
         raise RuntimeError(f"{self.system.name} stalled:\n{(self.folder / 'output').read_text()}")
 
+    def idle(self) -> float:
+        """The percentage of a core that the workers use."""
+        before = self.cpu()
+        time.sleep(8)
+        return 100 * (self.cpu() - before) / 8
+
     def cpu(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self._processes(self.workers))
 

@@ -32,7 +32,7 @@ def side_by_side(server: Server, fresh, rounds: int):
                 with Trial(system, fresh) as trial:
                     note(row, "enqueue", trial.client("single", server.pace))
                 with Trial(system, fresh, work="clock") as trial:
-                    note(row, "latency", trial.latency(60))
+                    note(row, "latency", trial.latency(40))
             if system is not TASKHUB and turn == 0:
                 with Trial(system, fresh, processes=2) as trial:
                     note(row, "two", trial.drain(2 * count).rate)
@@ -102,19 +102,24 @@ def features(server: Server, fresh, rounds: int):
         with _trial(server, fresh, settings) as trial:
             yield row, "taskhub", trial.drain(size, **options).rate
     with _trial(server, fresh, None) as trial:
-        size = 1000 * (6 if server.pace > 1000 else 3)
-        # The first thousand start at once, and only the rest are paced.
+        # The first thousand start at once, so the next ones show the pace.
+        size = 5000 if server.pace > 1000 else 1000
         yield 'rate="1000/s"', "taskhub", trial.drain(size + 1, "rate").rate
+    with _trial(server, fresh, None) as trial:
+        trial.drain(1)
+        size = 10_000 if server.pace > 1000 else 500
+        yield "jobs waiting on one key", "taskhub", size
+        yield "start of a job on another key, ms", "taskhub", trial.client("other_key", size)
     with Trial(TASKHUB, fresh) as trial:
         yield "pull API: claim and complete", "taskhub", trial.client("pull", server.pace // 2)
         trial.start()
-        yield "reading 10,000 results", "taskhub", trial.client("results", 10_000)
-        yield "enqueue().result(), ms", "taskhub", trial.client("round_trip", 200)
+        yield "reading results in batches", "taskhub", trial.client("results", min(count, 10_000))
+        yield "enqueue().result(), ms", "taskhub", trial.client("round_trip", 100)
 
 
 def footprint(server: Server, fresh, rounds: int):
     """Last of all, since it leaves large backlogs behind."""
-    count, backlog = 10 * server.pace, 1_000_000 if server.pace > 1000 else 100_000
+    count, backlog = 10 * server.pace, server.backlog
     with Trial(TASKHUB, fresh) as trial:
         trial.client("bulk", 1000)
         began = time.time()
@@ -122,9 +127,12 @@ def footprint(server: Server, fresh, rounds: int):
         yield "first job after starting the worker, s", "taskhub", trial.wait_for(1000)[1] - began
         time.sleep(1)
         yield "worker memory after 1,000 jobs, MB", "taskhub", trial.memory()
-        before = trial.cpu()
-        time.sleep(10)
-        yield "idle worker, % of a core", "taskhub", 10 * (trial.cpu() - before)
+        yield "idle worker, % of a core", "taskhub", trial.idle()
+    with Trial(TASKHUB, fresh) as trial:
+        yield "stored schedules", "taskhub", server.schedules
+        trial.client("schedules", server.schedules)
+        trial.drain(1)
+        yield "idle worker beside them, % of a core", "taskhub", trial.idle()
     yield "size of the backlog", "taskhub", backlog
     with Trial(TASKHUB, fresh) as trial:
         trial.client("scheduled", backlog)
@@ -135,8 +143,9 @@ def footprint(server: Server, fresh, rounds: int):
         drain = trial.drain(count, fill=None, to_the_end=False)
         yield "drain with the backlog waiting", "taskhub", drain.rate
         yield "worker memory with the backlog waiting, MB", "taskhub", drain.memory
-        trial.wait_for(backlog)
-        yield "worker memory after the whole backlog, MB", "taskhub", trial.memory()
+        if server.pace > 1000:
+            trial.wait_for(backlog)
+            yield "worker memory after the whole backlog, MB", "taskhub", trial.memory()
         yield from _redis_bytes(server, trial, "kept", backlog)
 
 

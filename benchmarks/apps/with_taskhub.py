@@ -87,6 +87,18 @@ def rate_mode(total):
     _spread([job.using(rate="1000/s")], total)
 
 
+def other_key_mode(total):
+    _spread([job.using(concurrency=1, key="crowded")], total)
+    began = time.perf_counter()
+    echo.using(concurrency=1, key="other").enqueue(0).result(60)
+    return 1000 * (time.perf_counter() - began)
+
+
+def schedules_mode(total):
+    for n in range(total):
+        hub.scheduler.add(job.call(n), every=86400)
+
+
 def round_trip_mode(total):
     times = []
     for n in range(total):

@@ -188,3 +188,25 @@ def test_nonsense_gets_an_error_of_ours(hub):
     ):
         with pytest.raises(TaskhubError):
             attempt()
+
+
+def test_the_async_twins_do_what_their_calls_do(hub):
+    double, queue = hub.task(attempts=1)(lambda n: 2 * n), hub.queue("crawl")
+
+    async def main():
+        jobs = await hub.aenqueue_many(double.call(n) for n in (1, None))
+        async with hub.group([double.call(3)]) as batch:
+            batch.then(double)
+        assert await hub.arun_pending() == 4
+        assert await hub.aresults([jobs[0], batch.job]) == [2, [6, 6]]
+        assert (await jobs[1].await_(), await jobs[1].aretry()) == ("failed", True)
+        assert (await jobs[1].acancel(), await jobs[1].astatus()) == (True, "cancelled")
+        await queue.aput_many([1, 2])
+        bodies = []
+        async for lease in queue.adrain():
+            async with lease:
+                bodies.append(lease.body)
+        assert (bodies, (await hub.astats())["crawl"].total) == ([1, 2], 0)
+        assert await hub.scheduler.aremove(await hub.scheduler.aadd(double.call(1), every=60))
+
+    asyncio.run(main())
