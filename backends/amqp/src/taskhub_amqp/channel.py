@@ -27,6 +27,7 @@ _HEADER = struct.Struct(">BHIHxxQ")
 _BODY = struct.Struct(">BHI")
 _SETTLE = struct.Struct(">BHIIQBB")
 _DELIVER = spec.Basic.Deliver.INDEX.to_bytes(4)
+_GET_OK = spec.Basic.GetOk.INDEX.to_bytes(4)
 
 _consumer_tags = count()
 
@@ -67,7 +68,9 @@ class Channel:
         self._acknowledges = True
         self.consumers: dict[str, Callable[[Delivery], None]] = {}
         self._replies: defaultdict[tuple[int, str], deque[list[Any]]] = defaultdict(deque)
+        self._gets: deque[list[Delivery | None]] = deque()
         self._unacked: set[int] = set()
+        self._last_of: dict[int, str] = {}
         self._published = 0
         self._unconfirmed: OrderedDict[int, Receipt] = OrderedDict()
         self._returned: set[Message] = set()
@@ -128,6 +131,23 @@ class Channel:
         """The consumer is still called for what the server sent before it heard of this."""
         (self.call if wait else self.send)(spec.Basic.Cancel(tag))
 
+    def cancel_after(self, tag: str, delivery: Delivery) -> None:
+        """Cancel a consumer with a prefetch of 1 just before its delivery is settled."""
+        self._last_of[delivery.tag] = tag
+
+    def get(self, queue: str, number: int) -> list[Delivery]:
+        """Up to this many messages, with no consumer."""
+        replies: list[Delivery | None] = []
+        try:
+            with self.connection.lock:
+                self._gets.extend([replies] * number)
+                self.send(*[spec.Basic.Get(queue=queue)] * number)
+            self.wait(lambda: len(replies) == number)
+        except BaseException:  # only this returns the messages that are still to come
+            self.connection.fail("was left in the middle of a claim")
+            raise
+        return [delivery for delivery in replies if delivery]
+
     def ack(self, tags: Collection[int]) -> None:
         self._settle(spec.Basic.Ack.INDEX, tags, 0)
 
@@ -181,7 +201,7 @@ class Channel:
         """Take one frame: a method, or the header or a fragment of a message."""
         if kind == 1:
             self._method = payload
-            if not payload.startswith(_DELIVER):
+            if not payload.startswith((_DELIVER, _GET_OK)):
                 self._on_method(_decode(payload))
             return
         if kind == 2:
@@ -204,6 +224,8 @@ class Channel:
         if not tags:
             return
         with self.connection.lock:
+            for tag in self._last_of.keys() & tags if self._last_of else ():
+                self.cancel(self._last_of.pop(tag))
             self._unacked.difference_update(tags)
             oldest = min(self._unacked, default=2**64)
             settled = [(tag, flags) for tag in tags if tag > oldest]
@@ -212,6 +234,11 @@ class Channel:
             self._write([_SETTLE.pack(1, self.number, 13, index, *s, 0xCE) for s in settled])
 
     def _on_message(self, method: bytes, properties: bytes, body: bytes) -> None:
+        if method.startswith(_GET_OK):
+            self._unacked.add(tag := int.from_bytes(method[4:12]))
+            delivery = Delivery(tag, bool(method[12]), method[13:], properties, body)
+            self._gets.popleft().append(delivery)
+            return
         if not method.startswith(_DELIVER):
             returned = _decode(method)
             self._returned.add(Message(returned.exchange, returned.routing_key, properties, body))
@@ -230,6 +257,8 @@ class Channel:
         match method:
             case spec.Basic.Ack() | spec.Basic.Nack():
                 self._on_confirm(method)
+            case spec.Basic.GetEmpty():
+                self._gets.popleft().append(None)
             case spec.Basic.Cancel() | spec.Basic.CancelOk():
                 self.consumers.pop(consumer, None)
             case spec.Channel.Close():

@@ -29,6 +29,9 @@ from taskhub_amqp.topology import Part, Topology
 _FIRST_FETCH = 16
 """Messages to ask of a part before their size is known."""
 
+_GETS = 64
+"""Messages to get from a quorum queue in one round trip. Each costs the server a commit."""
+
 _SORTED = 10_000
 """Failed jobs to read and sort for a page, on a quorum queue: it reorders what is put back."""
 
@@ -124,7 +127,13 @@ class Claims:
         while len(inbox) < goal and not _heavy(inbox):
             before = len(inbox)
             number = min(goal - before, self._fitting.get(part, _FIRST_FETCH))
-            self._consume(channel, part, number, inbox)
+            if self._topology.layout.quorum and part[1] != FAILED:
+                # Slower, but a quorum queue keeps the messages of a cancelled consumer for as long
+                # as that consumer's node is down.
+                number = min(number, _GETS)
+                inbox += channel.get(self._topology.layout.name(*part), number)
+            else:
+                self._consume(channel, part, number, inbox)
             if got := inbox[before:]:
                 self._fitting[part] = 1 + MAX_RECORD * len(got) // (1 + _bytes(got))
             if len(got) < number:
@@ -132,7 +141,7 @@ class Claims:
 
     def _consume(self, channel: Channel, part: Part, number: int, inbox: list[Delivery]) -> None:
         topology, goal = self._topology, len(inbox) + number
-        # A quorum queue counts a message as redelivered if it was on its way at the cancel.
+        # A quorum queue takes back a message that is still on its way at the cancel.
         lull = 0.05 if topology.layout.quorum else 0.003
         tag = channel.consume(topology.layout.name(*part), inbox.append, number)
         try:

@@ -107,7 +107,8 @@ class Listener:
         leases.keep(lane, delivery)
         self._watched.discard(lane[0])
         self._signal(lane[0])
-        self._stop(lane)
+        if (consumer := self._consumers.get(lane)) and consumer[0] is leases:
+            leases.channel.cancel_after(self._consumers.pop(lane)[1], delivery)
 
     def _on_ending(self) -> None:
         self._signal(ENDINGS)
