@@ -100,7 +100,12 @@ class Reports:
                 raise
 
     def close(self) -> None:
-        if channel := self._subscription.current:
+        with self._lock:
+            expected = any(report.state not in ENDED for report in self._jobs.values())
+        # On 3.10, a report that meets the deletion of a quorum queue costs its sender's connection.
+        if (channel := self._subscription.current) and not (
+            expected and self._topology.layout.quorum
+        ):
             channel.delete(self.queue)
 
     def _subscribe(self) -> Channel:

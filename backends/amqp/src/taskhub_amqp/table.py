@@ -37,6 +37,7 @@ class Table:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._queue = topology.layout.shared("table")
+        self._secured = not topology.layout.quorum
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
         with self._edit() as entries:
@@ -63,6 +64,9 @@ class Table:
         server = self._topology.server
         with closing(server.publisher()) as channel:
             channel.call(self._topology.layout.durable(self._queue, IN_TURN))
+            if not self._secured:
+                self._topology.secure()
+                self._secured = True
             inbox: list[Delivery] = []
 
             def write(edition: Edition) -> None:

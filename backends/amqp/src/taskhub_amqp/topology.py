@@ -70,7 +70,8 @@ class Topology:
         """Make the quorum queues just declared survive a crash.
 
         The server keeps the name of its newest in memory for a while, and after a crash starts that
-        queue again empty. Declaring another writes the name out.
+        queue again empty. Declaring another writes the name out. It also gives time to a queue that
+        another process is still creating, which the server calls ready before it can be used.
         """
         decoy = self.layout.shared(f"decoy.{new_id()}")
         self.declare(self.layout.timed(decoy, 0, "", expires=60_000), spec.Queue.Delete(0, decoy))
