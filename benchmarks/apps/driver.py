@@ -68,7 +68,7 @@ def trickle(total):
 if mode == "worker":
     os.execv(sys.executable, [sys.executable, *map(str, app.command)])
 action = getattr(app, f"{mode}_mode", None) or globals()[mode]
-if mode in ("single", "threads", "coroutines") or settings.warm:
+if mode in ("single", "threads", "coroutines") or (mode == "bulk" and settings.warm):
     action(1000 if mode == "coroutines" else 1)  # connections are made before the clock starts
 began = time.perf_counter()
 own_figure = action(total)

@@ -127,6 +127,7 @@ def pull_mode(total):
 
 def settled_mode(total):
     """Returns the time at which the backend has no job left, which is when a drain is over."""
+    hub.stats()
     print(flush=True)
     input()
     while any(counts.queued or counts.running for counts in hub.stats().values()):

@@ -82,6 +82,8 @@ class Connection:
     def channel(self, confirms: bool = False) -> Channel:
         with self.lock:
             number = next(n for n in count(1) if n not in self._channels or self._channels[n].error)
+            if number > self._channel_max:  # or the server would end the whole connection
+                raise Unavailable(f"RabbitMQ at {self.url} allows no more channels at once")
             channel = self._channels[number] = Channel(self, number)
         channel.call(spec.Channel.Open(), *([spec.Confirm.Select()] if confirms else []))
         return channel
@@ -154,6 +156,7 @@ class Connection:
         login = spec.Connection.StartOk(about, "PLAIN", f"\0{self.url.user}\0{self.url.password}")
         tune = self._ask(login, spec.Connection.Tune.INDEX, deadline - time.monotonic())
         self.frame_max = min(tune.frame_max or self.frame_max, self.frame_max)
+        self._channel_max: int = tune.channel_max or 65535
         zero.send(spec.Connection.TuneOk(tune.channel_max, self.frame_max, self._heartbeat))
         enter = spec.Connection.Open(self.url.vhost)
         self._ask(enter, spec.Connection.OpenOk.INDEX, deadline - time.monotonic())

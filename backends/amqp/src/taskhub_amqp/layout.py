@@ -54,7 +54,7 @@ class Layout:
         return f"taskhub:{self._namespace}/{purpose}"
 
     def durable(self, name: str, arguments: dict[str, Any] | None = None) -> Method:
-        arguments = (_QUORUM if self.quorum else {}) | (arguments or {})
+        arguments = (_QUORUM if self.quorum else {"x-queue-type": "classic"}) | (arguments or {})
         return spec.Queue.Declare(queue=name, durable=True, arguments=arguments)
 
     def timed(self, name: str, milliseconds: int, then: str, **more: int) -> Method:
