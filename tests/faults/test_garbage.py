@@ -70,7 +70,7 @@ def make_hub(url="memory://"):
 def plant(hub, queue, data, id="garbage"):
     backend = hub._app.connection.backend
     backend.put([Record(id, queue, due=1.0)])
-    with backend._writing as db:
+    with backend._writing.use(write=True) as db:
         db.execute("UPDATE taskhub_jobs SET record = ? WHERE id = ?", (data, id))
 
 

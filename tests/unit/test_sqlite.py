@@ -186,7 +186,7 @@ def test_every_query_seeks_by_an_index(backend, path):
         return True
 
     for side in (backend._reading, backend._writing):
-        with side as connection:
+        with side.use() as connection:
             connection.exec_trace = trace
     kit.lapse(backend, [running(backend, job("a"))])
     backend.settle([kit.changed(hold, state=State.FAILED) for hold in kit.ready(backend)])

@@ -57,8 +57,8 @@ class Hold(Struct, gc=False):
 class Claim(Struct):
     holds: list[Hold]
     next_due: float | None = None
-    """When `holds` is short of the limit: the time at which a scheduled job or an expiring lease
-    next makes work in this queue. None if there is none, or if listeners are signalled then."""
+    """When `holds` is empty: the time at which a scheduled job or an expiring lease next makes
+    work in this queue. None if there is none, or if listeners are signalled then."""
 
 
 class Counts(Struct, frozen=True):

@@ -30,7 +30,7 @@ class Bells:
     def ring(self, topics: Collection[str]) -> None:
         """Best effort, since the data is already stored and listeners also poll."""
         try:
-            names = os.listdir(self._folder) if topics else None
+            names = os.listdir(self._folder) if topics and os.access(self._folder, 0) else None
         except OSError:
             return
         if not names:

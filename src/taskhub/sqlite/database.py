@@ -6,8 +6,9 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from types import TracebackType
 
 import apsw
 
@@ -18,53 +19,45 @@ _PERMANENT = (apsw.CantOpenError, apsw.NotADBError, apsw.ReadOnlyError, apsw.Cor
 
 
 class Database:
-    """`with database as connection:` gives one thread at a time the connection."""
+    """A connection, which one thread at a time has."""
 
-    def __init__(self, path: Path, durable: bool, begin: str | None) -> None:
-        self._path, self._durable, self._begin = path, durable, begin
+    def __init__(self, path: Path, durable: bool) -> None:
+        self._path, self._durable = path, durable
         self._lock = threading.Lock()
         self._connection: apsw.Connection | None = None
+        self._synchronous = ""
         self._busy_since = 0.0
         with _registry:
             _databases.add(self)
 
-    def __enter__(self) -> apsw.Connection:
+    @contextmanager
+    def use(self, write: bool = False, synced: bool = True) -> Iterator[apsw.Connection]:
+        """With `write`, the block is a transaction. One not `synced` is by the next that is."""
         if not self._lock.acquire(timeout=_PATIENCE):
             raise Unavailable(f"the SQLite database {self._path} is locked")
         try:
             connection = self._connection or self._connect()
-            if self._begin:
-                connection.execute(self._begin)
+            if write:
+                level = "off" if not self._durable else "full" if synced else "normal"
+                if level != self._synchronous:
+                    connection.execute(f"PRAGMA synchronous = {level}")
+                    self._synchronous = level
+                connection.execute("BEGIN IMMEDIATE")
+            yield connection
+            if write:
+                connection.execute("COMMIT")
         except BaseException as error:
-            self._leave(error)
-            raise
-        return connection
-
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        try:
-            if self._begin and self._connection and error is None:
-                self._connection.execute("COMMIT")
-        except BaseException as failure:
-            error = failure
-            raise
+            self._disconnect()  # which rolls back
+            if not isinstance(error, apsw.Error):
+                raise
+            kind = ConfigError if isinstance(error, _PERMANENT) else Unavailable
+            raise kind(f"cannot use the SQLite database {self._path}: {error}") from None
         finally:
-            self._leave(error)
+            self._lock.release()
 
     def close(self) -> None:
         with self._lock:
             self._disconnect()
-
-    def _leave(self, error: BaseException | None) -> None:
-        try:
-            if error is not None:
-                self._disconnect()  # which rolls back
-        finally:
-            self._lock.release()
-        if isinstance(error, apsw.Error):
-            kind = ConfigError if isinstance(error, _PERMANENT) else Unavailable
-            raise kind(f"cannot use the SQLite database {self._path}: {error}") from None
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
@@ -74,6 +67,7 @@ class Database:
     def _connect(self) -> apsw.Connection:
         self._connection = connection = apsw.Connection(str(self._path))
         connection.set_busy_handler(self._wait)
+        connection.pragma("page_size", 2048)  # of a new file: a lone enqueue writes three pages
         tries = 0
         while True:
             try:
@@ -83,7 +77,10 @@ class Database:
                 if not self._wait(tries):
                     raise
                 tries += 1
-        connection.pragma("synchronous", "full" if self._durable else "off")
+        self._synchronous = "full" if self._durable else "off"
+        connection.pragma("synchronous", self._synchronous)
+        connection.pragma("temp_store", "memory")
+        connection.pragma("wal_autocheckpoint", 2000)
         connection.pragma("journal_size_limit", 64 * 2**20)
         if not connection.table_exists("main", "taskhub_format"):
             connection.execute(

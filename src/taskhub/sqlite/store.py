@@ -85,8 +85,8 @@ class SQLite(Store):
             raise ConfigError(f"{redact(url)!a} names no path that can exist here") from None
         self._path, self._namespace = path, namespace
         durable = query != "synchronous=off"
-        self._writing = Database(path, durable, "BEGIN IMMEDIATE")
-        self._reading = Database(path, durable, None)
+        self._writing = Database(path, durable)
+        self._reading = Database(path, durable)
         self._bells = Bells(f"{path}-bells", namespace)
         self._next_sweep = 0.0
 
@@ -97,18 +97,19 @@ class SQLite(Store):
         return self._path.exists()
 
     def now(self) -> float:
-        with self._reading:
+        with self._reading.use():
             return self._clock()
 
     def put(self, records: Sequence[Record]) -> None:
         namespace = self._namespace
         rows = [(namespace, r.id, r.queue, -r.priority, r.due, r.lapses, pack(r)) for r in records]
-        with self._writing as db:
+        with self._writing.use(write=True) as db:
             db.executemany(_INSERT, rows)
         self._bells.ring({record.queue for record in records})
 
     def claim(self, queue: str, limit: int, token: str, seconds: float) -> Claim:
-        with self._writing as db:
+        # A power cut ends every holder too, so a lease that it loses is no loss.
+        with self._writing.use(write=True, synced=False) as db:
             args = self._args(queue=queue, limit=limit)
             self._return_expired(db, args)
             self._sweep(db, args["now"])
@@ -123,14 +124,14 @@ class SQLite(Store):
                 if (size := size + len(row[-1])) > MAX_RECORD:
                     break
             cursor.close()
-            next_due = self._next_due(db, args) if len(rows) < limit else None
+            next_due = None if rows else self._next_due(db, args)
             return Claim(self._lease(db, rows, queue, token, seconds), next_due)
 
     def seize(
         self, queue: str, ids: Sequence[str], states: Collection[State], token: str, seconds: float
     ) -> list[Hold]:
         wanted = " OR ".join(f"({_IS[state]})" for state in states) or "FALSE"
-        with self._writing as db:
+        with self._writing.use(write=True) as db:
             args = self._args(queue=queue, ids=_array(dict.fromkeys(ids)))
             self._return_expired(db, args)
             rows = db.execute(
@@ -140,7 +141,7 @@ class SQLite(Store):
             return self._lease(db, rows, queue, token, seconds)
 
     def extend(self, holds: Sequence[Hold], seconds: float, save: bool = False) -> list[bool]:
-        with self._writing as db:
+        with self._writing.use(write=True) as db:
             rowids = self._held(db, holds)
             until = self._clock() + seconds
             db.executemany(
@@ -155,7 +156,7 @@ class SQLite(Store):
 
     def settle(self, holds: Sequence[Hold]) -> list[bool]:
         changed, gone, topics = [], [], set()
-        with self._writing as db:
+        with self._writing.use(write=True) as db:
             rowids = self._held(db, holds)
             for hold, rowid in zip(holds, rowids, strict=True):
                 if rowid is None:
@@ -189,7 +190,7 @@ class SQLite(Store):
             for condition in (_EXPIRED, *(_IS[State(name)] for name in Counts.__struct_fields__))
         )
         found = {}
-        with self._reading as db:
+        with self._reading.use() as db:
             for queue in self._queues(db):
                 lapsed, queued, *rest = db.execute(f"SELECT {columns}", self._args(queue=queue)).get
                 found[queue] = Counts(lapsed + queued, *rest)
@@ -198,10 +199,10 @@ class SQLite(Store):
     def browse(self, queue: str, state: State, offset: int, limit: int) -> list[Record]:
         args = self._args(queue=queue, offset=offset, limit=limit)
         if state is State.QUEUED:
-            with self._writing as db:
+            with self._writing.use(write=True) as db:
                 self._return_expired(db, args)
         waiting = state in (State.QUEUED, State.SCHEDULED)
-        with self._reading as db:
+        with self._reading.use() as db:
             rows = db.execute(
                 f"SELECT {_COLUMNS} FROM taskhub_jobs AS job WHERE {_QUEUE} AND {_IS[state]}"
                 f" ORDER BY {'rank, due, id' if waiting else 'due DESC, id DESC'}"
@@ -212,17 +213,17 @@ class SQLite(Store):
 
     def lookup(self, ids: Sequence[str], hint: str | None = None) -> list[Record | None]:
         args = self._args(ids=_array(ids))
-        with self._reading as db:
+        with self._reading.use() as db:
             rows = db.execute(f"SELECT {_COLUMNS} FROM {_BY_ID}", args).fetchall()
         found = {row[0]: _read(args["now"], *row) for row in rows}
         return [found.get(id) for id in ids]
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
-        with self._reading as db:
+        with self._reading.use() as db:
             return [self._value(db, key) for key in keys]
 
     def swap(self, changes: Sequence[Change]) -> list[bool]:
-        with self._writing as db:
+        with self._writing.use(write=True) as db:
             matches = [self._value(db, change.key) == change.old for change in changes]
             made = [change for change, match in zip(changes, matches, strict=True) if match]
             db.executemany(
@@ -242,7 +243,7 @@ class SQLite(Store):
         return matches
 
     def scan(self, prefix: str, after: str, limit: int) -> list[tuple[str, bytes]]:
-        with self._reading as db:
+        with self._reading.use() as db:
             rows: list[Any] = db.execute(
                 f"SELECT key, value FROM taskhub_keys WHERE {_LIVE_KEY}"
                 f" AND key {'>' if after >= prefix else '>='} ? AND key < ? || x'ff'"
@@ -287,11 +288,13 @@ class SQLite(Store):
         """The row of each hold whose lease is live."""
         rowids: dict[str, dict[str, int]] = {}
         for token, part in group_by(holds, lambda hold: hold.token).items():
-            rows: Any = db.execute(
-                f"SELECT job.id, job.rowid FROM {_BY_ID} WHERE token = :token AND due > :now",
+            # As one row, since each row costs a wait for the GIL.
+            found = db.execute(
+                f"SELECT json_group_object(job.id, job.rowid) FROM {_BY_ID}"
+                " WHERE token = :token AND due > :now",
                 self._args(token=token, ids=_array([hold.record.id for hold in part])),
             )
-            rowids[token] = dict(rows)
+            rowids[token] = json.decode(found.get)
         return [rowids[hold.token].pop(hold.record.id, None) for hold in holds]
 
     def _return_expired(self, db: apsw.Connection, args: dict[str, Any]) -> None:

@@ -89,6 +89,10 @@ class Crew:
             for watched in runner.running.values():
                 self._supervisor.stop(watched, Outcome.INTERRUPTED, since)
 
+    def slow_down(self) -> None:
+        for lane in self.lanes():
+            lane.pace.reset()
+
     def lanes(self) -> Iterator[Lane]:
         return (lane for runner in self.runners.values() for lane in runner.lanes)
 
@@ -126,8 +130,7 @@ class Crew:
 
         Other suspects are handed back before it starts, or they would be blamed for its crash.
         """
-        for lane in self.lanes():
-            lane.pace.reset()
+        self.slow_down()
         suspects = [run for run in runs if run.record.strikes >= lifecycle.SUSPECT]
         if self._suspect:
             for run in suspects:

@@ -68,6 +68,8 @@ class Feeder:
             if chosen is None and (soonest <= 0 or not any(rooms)):
                 crew.changed.wait(0.02 if any(rooms) else _NAP)
                 soonest = 0
+            elif soonest > 0 and now - crew.last_active > _NAP:
+                crew.slow_down()
             self.claiming = chosen is not None
         try:
             if chosen:

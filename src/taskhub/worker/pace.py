@@ -9,7 +9,6 @@ STALE = 0.1
 """Jobs that have waited this long in a lane are taken back, for whoever is free."""
 
 _OVERHEAD = 15e-6
-_IDLE = 0.25
 
 
 class Pace:
@@ -17,23 +16,17 @@ class Pace:
         self._slots, self._cap = slots, cap
         self._mean = 0.0
         self._proven = 0
-        self._last = 0.0
 
-    def observe(self, count: int, seconds: float, now: float) -> None:
+    def observe(self, count: int, seconds: float) -> None:
         """`count` jobs ended, having run for `seconds` in all."""
-        if now - self._last > _IDLE:
-            self._proven = 0
         weight = 1.0 if self._proven == 0 else min(count / 4, 1.0)
         self._mean += (seconds / count - self._mean) * weight
         self._proven += count
-        self._last = now
 
     def reset(self) -> None:
+        """After a surprise or a lull, the next jobs may be of another kind."""
         self._proven = 0
 
-    def prefetch(self, now: float) -> int:
-        # Trust grows with the jobs seen lately, since the next ones may be of another kind.
-        if now - self._last > _IDLE:
-            return 0
+    def prefetch(self) -> int:
         fits = HORIZON / (self._mean / self._slots + _OVERHEAD)
         return min(round(fits), 2 * self._proven, self._cap)

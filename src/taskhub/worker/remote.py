@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import mmap
 import os
 import signal
@@ -43,6 +44,8 @@ class Lane:
         self.their_jobs, self.jobs = os.pipe()
         for pipe in (self.tickets, self.jobs):
             os.set_blocking(pipe, False)
+        with suppress(AttributeError, OSError):  # where it can be, room for a whole batch
+            fcntl.fcntl(self.jobs, fcntl.F_SETPIPE_SZ, 2**18 if slots else 2**12)
         self.unsent: deque[memoryview] = deque()
         self.stalled_until = 0.0
         self._next_ticket = 2 + kind
@@ -55,7 +58,7 @@ class Lane:
 
     def room(self, now: float) -> int:
         """How many more it should be given now: none, while it has over half its prefetch left."""
-        prefetch, waiting = self.pace.prefetch(now), max(len(self.runs) - self.slots, 0)
+        prefetch, waiting = self.pace.prefetch(), max(len(self.runs) - self.slots, 0)
         if now < self.stalled_until or waiting > prefetch // 2:
             return 0
         return self.free() + prefetch - waiting

@@ -43,7 +43,7 @@ class Supervisor:
         for lane, runs in zip(lanes, done, strict=True):
             if runs:
                 lane.stalled_until = 0.0
-                lane.pace.observe(len(runs), sum([run.duration for run in runs]), now)
+                lane.pace.observe(len(runs), sum([run.duration for run in runs]))
         for ticket in started:
             if ticket not in running and ticket in lanes[ticket & 1].runs:
                 running[ticket] = Running(now)

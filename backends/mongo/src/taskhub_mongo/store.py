@@ -18,7 +18,6 @@ from pymongo.errors import ConnectionFailure
 from taskhub.backend import (
     ENDINGS,
     MAX_RECORD,
-    NEVER,
     Claim,
     Counts,
     Hold,
@@ -74,18 +73,16 @@ class MongoDB(Keys, Store):
                 began = time.monotonic()
                 found, now = self._ready(queue, limit)
                 backlog = len(found) == limit
-                next_due = None if backlog else self._next_due(queue, now)
                 holds = self._lease(found, {"rank": {"$gt": RUNNING}}, token, now + seconds)
                 raced = len(holds) < len(found)
                 self._turns.note(queue, time.monotonic() - began, backlog=backlog, raced=raced)
                 if not found:
-                    return Claim([], next_due)
+                    return Claim([], self._next_due(queue, now))
                 if holds:
                     break
         if (early := max(document["at"] for document in found) - (now - _TICK)) > 0:
             time.sleep(early)
-        # After a race, more jobs may be ready behind those that the rival took.
-        return Claim(holds, now if raced else min(next_due or NEVER, now + seconds))
+        return Claim(holds)
 
     def seize(
         self, queue: str, ids: Sequence[str], states: Collection[State], token: str, seconds: float
