@@ -81,6 +81,14 @@ class Trial(ExitStack):
         cpu = 1e6 * (self.cpu() - cpu_before) / max(done - early, 1)
         return Drain(done / (last - first), cpu, self.memory())
 
+    def flow(self, count: int) -> float:
+        """Jobs a second through a running worker, from the first enqueue to the last job."""
+        self.client("single", 0)
+        self.wait_for(1)
+        spent = count / self.client("bulk", count)
+        began = time.time() - spent
+        return count / (self.wait_for(count + 2)[2] - began)
+
     def latency(self, count: int = 150) -> float:
         """Median milliseconds from the start of an enqueue to the start of its job, when idle."""
         self.start()

@@ -46,15 +46,27 @@ def workloads(server: Server, fresh, rounds: int):
     for row, rival, count, settings in [
         ("plain drain", peer, pace, {}),
         ("async no-op jobs", on_redis and TASKIQ, pace, {"is_async": True}),
-        ("100 B bodies", peer, pace, {"body": 100}),
-        ("10 kB bodies", peer, pace // 3, {"body": 10_000}),
-        ("1 MB bodies", peer, max(pace // 100, 10), {"body": 1_000_000}),
         *[("1 ms of network delay", peer, pace // 3, {"far": True})] * (server.name != "SQLite"),
     ]:
         for column, system in (("taskhub", TASKHUB), ("peer", rival)):
             if system:
                 with Trial(system, fresh, **settings) as trial:
                     yield row, column, trial.drain(count * (10 if system is TASKHUB else 1)).rate
+
+    # From the first enqueue, since a peer that prefetches them all would seem to take no time.
+    for size, body, count in [
+        ("100 B", 100, pace),
+        ("10 kB", 10**4, pace),
+        ("1 MB", 10**6, pace // 30),
+    ]:
+        for column, system in (("taskhub", TASKHUB), ("peer", peer)):
+            with Trial(system, fresh, body=body, warm=True) as trial:
+                trial.start()
+                yield (
+                    f"{size} bodies, enqueued and run",
+                    column,
+                    trial.flow(count * (5 if system is TASKHUB and body == 100 else 1)),
+                )
 
     waiting = {"work": "sleep", "seconds": 0.01, "concurrency": 100}
     for row, rival, count, settings in [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from taskhub.backend import MAX_MESSAGE, MAX_RECORD, NEVER, Record, State
+from taskhub.backend import MAX_RECORD, NEVER, Record, State
 from taskhub.backend.record import Failure, Step, Value
 from taskhub.rules import steps
 from taskhub.rules.policy import DAY, Policy
@@ -16,6 +16,9 @@ MAX_CRASHES = 3
 UNKNOWN_PATIENCE = 15 * 60
 MAX_LOG = 2**16
 """Characters of a job's log that are kept: the last ones."""
+
+_KEPT_BODY = 2**12
+"""A succeeded job's arguments are only for the curious, so larger ones are not kept."""
 
 UNIQUE_ECHO = 60.0
 """An ended unique job stays stored this long, unseen, so that a slow racer cannot put it again."""
@@ -55,7 +58,7 @@ def succeed(
 
     record.result = result
     record.steps = record.input = record.join = None
-    if result and len(result.data) + len(record.body) > MAX_MESSAGE:
+    if len(record.body) > _KEPT_BODY:
         record.body = b""
     _end(record, State.SUCCEEDED, keep, now)
     return []

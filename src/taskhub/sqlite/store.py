@@ -8,6 +8,7 @@ import tempfile
 import time
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -103,6 +104,7 @@ class SQLite(Store):
     def put(self, records: Sequence[Record]) -> None:
         namespace = self._namespace
         rows = [(namespace, r.id, r.queue, -r.priority, r.due, r.lapses, pack(r)) for r in records]
+        rows.sort(key=itemgetter(2, 3))  # so that jobs which are claimed together share pages
         with self._writing.use(write=True) as db:
             db.executemany(_INSERT, rows)
         self._bells.ring({record.queue for record in records})
