@@ -70,6 +70,12 @@ def be_overtaken(stage):
     raise Died
 
 
+def fall_behind(stage):
+    """Another worker does all that it can meanwhile, and then this one goes on, still in time."""
+    stage.skip(LEASE - 5)
+    stage.hub.run_pending()
+
+
 def each_point(fault, scenario):
     """`scenario` sets up, yields the work that is to be disturbed, and then checks the end."""
     for at in itertools.count(1):
@@ -131,7 +137,7 @@ def schedule(stage):
     assert stage.hub.scheduler.list() == []
 
 
-@pytest.mark.parametrize("fault", [die, lose_reply, stall, be_overtaken])
+@pytest.mark.parametrize("fault", [die, lose_reply, stall, be_overtaken, fall_behind])
 @pytest.mark.parametrize("scenario", [nested_groups, failing_group, crowded_limit, schedule])
 def test_the_work_ends_wherever_the_fault_strikes(fault, scenario):
     each_point(fault, scenario)

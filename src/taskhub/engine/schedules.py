@@ -1,7 +1,7 @@
 """Schedules. Each is an entry in the table, and a timer among the chores for its next tick.
 
 Whichever worker claims the timer fires the tick, so there is no scheduler process and no election.
-A timer is put before the entry that names it, and one that no entry names is dropped.
+A timer is put before the entry that names it, and one that no entry will name is dropped.
 """
 
 from __future__ import annotations
@@ -94,7 +94,10 @@ def fire(app: App, timers: Sequence[Hold]) -> None:
     for timer, key, value in zip(timers, keys, connection.get(keys), strict=True):
         record, entry = timer.record, _decode(value)
         if entry is None or entry.timer != record.id:
-            if (age := now - record.enqueued) < _ENTRY_PATIENCE and not record.lapses:
+            age = now - record.enqueued
+            # The tick that made this timer is not yet on record, and its worker may only be slow.
+            awaited = entry is not None and entry.next_run <= record.enqueued
+            if awaited or (age < _ENTRY_PATIENCE and not record.lapses):
                 lifecycle.postpone(record, now + max(min(age, 0.5), 0.01))
                 continue
         else:
