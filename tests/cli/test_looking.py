@@ -59,7 +59,7 @@ def test_jobs_pages_through_every_state_and_filters(sh, shop):
 
 
 def test_show_tells_why_a_job_failed_and_what_was_to_follow(sh, shop):
-    job = shop.divide.call(1, b=0).then(shop.divide.call(2)).enqueue()
+    job = shop.divide.call(1, b=0).then(shop.divide.call(2, 1), pass_result=False).enqueue()
     shop.hub.run_pending()
     shown = sh("show", job.id).out
     for part in ("1, b=0", "attempts   1", "then shop.divide", "dividing 1 by 0", "return a / b"):

@@ -19,7 +19,10 @@ _decode = msgspec.msgpack.Decoder(Record).decode
 
 
 def unpack(data: bytes, id: str, queue: str) -> Record:
-    """Undo `pack`. Garbage becomes a record that the core fails at once, with the bytes kept."""
+    """Undo `pack`. Garbage becomes a record that the core fails at once, with the bytes kept.
+
+    `id` is the one that the backend knows the job by, or "" to go by the record's own.
+    """
     try:
         record = _decode(data)
         if record.steps:

@@ -67,7 +67,9 @@ class Folder:
         )
 
     def read(self, file: File) -> Record:
-        return unpack(self._locate(file).read_bytes(), file.serial, file.queue)
+        record = unpack(self._locate(file).read_bytes(), "", file.queue)
+        record.id = record.id or file.serial  # a damaged one has lost its own
+        return record
 
     def add(self, record: Record) -> None:
         file = File(-record.priority, record.due, new_id(), record.state, "", record.queue)

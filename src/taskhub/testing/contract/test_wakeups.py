@@ -114,8 +114,9 @@ def test_next_due_is_the_time_of_the_next_work_in_that_queue(backend):
     due = backend.now() + LONG
     backend.put([job(due=due + 60, priority=1), job(due=due), job(queue="other", due=due - 60)])
     backend.put([job("ready")])
-    found = backend.claim(Q, 10, new_id(), 2 * LONG)
-    assert ids(found.holds) == ["ready"]
+    assert ids(backend.claim(Q, 10, new_id(), 2 * LONG).holds) == ["ready"]
+    found = backend.claim(Q, 10, new_id(), LONG)
+    assert found.holds == []
     assert found.next_due is None or found.next_due == pytest.approx(due, abs=TICK, rel=0)
 
 
