@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -32,6 +33,12 @@ _FIRST_FETCH = 16
 _GETS = 64
 """Messages to get from a quorum queue in one round trip. Each costs the server a commit."""
 
+_SHARE = 0.1
+"""The share of a lease that a claim on quorum queues may take, once it has `_GETS` messages.
+
+A worker hands back a claim that took most of its lease, and would then ask for as many again.
+"""
+
 _SORTED = 10_000
 """Failed jobs to read and sort for a page, on a quorum queue: it reorders what is put back."""
 
@@ -45,13 +52,15 @@ class Claims:
         self, leases: Leases, queue: str, limit: int, token: str, seconds: float
     ) -> list[Hold]:
         leases.expire()
+        patience = _SHARE * seconds if self._topology.layout.quorum else math.inf
         while True:
             with _undone_on_error(leases.channel) as deliveries:
+                deadline = time.monotonic() + patience
                 for lane, size in self._topology.lanes([queue]).items():
-                    if not _heavy(deliveries):
+                    if not _enough(deliveries, deadline):
                         deliveries += leases.kept(lane, limit - len(deliveries))
                         wanted = min(size.messages, limit - len(deliveries))
-                        self._fetch(leases.channel, lane, wanted, deliveries)
+                        self._fetch(leases.channel, lane, wanted, deliveries, deadline)
                 jobs = _readable(leases, queue, deliveries)
             if not _store_lapses(leases, jobs):
                 return leases.grant(_told_apart(jobs), token, seconds) if jobs else []
@@ -121,10 +130,17 @@ class Claims:
     def _ready(self, part: Part) -> int:
         return self._topology.sizes([part])[part].messages
 
-    def _fetch(self, channel: Channel, part: Part, wanted: int, inbox: list[Delivery]) -> None:
-        """Add `wanted` messages to the inbox, or fewer if they are big or others are faster."""
+    def _fetch(
+        self,
+        channel: Channel,
+        part: Part,
+        wanted: int,
+        inbox: list[Delivery],
+        deadline: float = math.inf,
+    ) -> None:
+        """Add `wanted` messages to the inbox, or fewer if they are big, slow or taken by others."""
         goal = len(inbox) + wanted
-        while len(inbox) < goal and not _heavy(inbox):
+        while len(inbox) < goal and not _enough(inbox, deadline):
             before = len(inbox)
             number = min(goal - before, self._fitting.get(part, _FIRST_FETCH))
             if self._topology.layout.quorum and part[1] != FAILED:
@@ -179,8 +195,9 @@ def _bytes(deliveries: list[Delivery]) -> int:
     return sum([len(delivery.body) for delivery in deliveries])
 
 
-def _heavy(deliveries: list[Delivery]) -> bool:
-    return _bytes(deliveries) > MAX_RECORD
+def _enough(deliveries: list[Delivery], deadline: float) -> bool:
+    late = len(deliveries) >= _GETS and time.monotonic() > deadline
+    return late or _bytes(deliveries) > MAX_RECORD
 
 
 def _readable(leases: Leases, queue: str, deliveries: list[Delivery]) -> list[Job]:
