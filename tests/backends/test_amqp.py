@@ -40,7 +40,9 @@ from taskhub.testing.contract.kit import (
     running,
 )
 from taskhub_amqp import RabbitMQ, reports
+from taskhub_amqp.channel import Channel
 from taskhub_amqp.table import MAX_KEYS
+from taskhub_amqp.topology import Topology
 from taskhub_amqp.url import Url
 
 
@@ -236,6 +238,34 @@ def test_a_quorum_queues_failed_jobs_are_paged_in_a_steady_order(connect, amqp_u
     assert all(broker.settle([changed(hold, state=State.FAILED) for hold in claim(broker, 50)]))
     pages = [broker.browse(Q, State.FAILED, offset, 20) for offset in (0, 20, 40)]
     assert [id for page in pages for id in ids(page)] == sorted(ids(jobs))
+
+
+def test_a_slow_claim_on_quorum_queues_ends_well_within_its_lease(connect, amqp_url, monkeypatch):
+    broker, get = connect(f"{amqp_url}?queue_type=quorum"), Channel.get
+    broker.put([job(priority=priority) for priority in (1, 0) for _ in range(100)])
+    monkeypatch.setattr(Channel, "get", lambda *args: time.sleep(0.31) or get(*args))
+    holds = broker.claim(Q, 200, "token", 3).holds
+    assert 0 < len(holds) < 100
+    assert {hold.record.priority for hold in holds} == {1}
+
+
+def test_a_quorum_lane_comes_with_all_that_its_jobs_need(connect, amqp_url, stranger, namespace):
+    connect(f"{amqp_url}?queue_type=quorum").put([job(priority=5)])
+    for part in ("5.front", "failed", "running.1", "running.32"):
+        stranger.queue_declare(f"taskhub:{namespace}/{part}:{Q}", passive=True)
+
+
+def test_an_election_hides_no_quorum_queue(connect, amqp_url, monkeypatch):
+    broker, declare = connect(f"{amqp_url}?queue_type=quorum"), Topology.declare
+    broker.put([job()])
+    expect_counts(broker, queued=1)
+
+    def leaderless(*args):
+        monkeypatch.undo()
+        return [pika.spec.Queue.DeclareOk(ok.queue, 0, 0) for ok in declare(*args)]
+
+    monkeypatch.setattr(Topology, "declare", leaderless)
+    assert broker.counts() == {Q: Counts(queued=1)}
 
 
 def test_a_job_in_a_newer_format_is_refused_and_stays(broker, stranger, name):

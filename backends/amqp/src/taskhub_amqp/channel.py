@@ -190,12 +190,12 @@ class Channel:
             self.send(spec.Channel.Close(200, "", 0, 0))
             self.wait(lambda: self.error or self.connection.blocked)
 
-    def delete(self, queue: str) -> None:
-        """Remove a queue of our own on the way out, if that is quick. Otherwise it will expire."""
+    def delete(self, queue: str, patience: float = 1.0) -> None:
+        """Remove a queue of our own, and wait only if that is quick. At worst it will expire."""
         with suppress(Unavailable, ConfigError):
             deleted = self.expect(spec.Queue.DeleteOk.INDEX)
             self.send(spec.Queue.Delete(queue=queue))
-            self.wait(lambda: deleted, 1.0)
+            self.wait(lambda: deleted, patience)
 
     def receive(self, kind: int, payload: bytes) -> None:
         """Take one frame: a method, or the header or a fragment of a message."""

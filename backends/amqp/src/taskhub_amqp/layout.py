@@ -67,6 +67,15 @@ class Layout:
         }
         return self.durable(name, _QUORUM | arguments | {f"x-{k}": v for k, v in more.items()})
 
+    def companions(self, part: str) -> list[str]:
+        """The parts to declare along with this one.
+
+        RabbitMQ can botch a quorum queue that is declared as a node dies or while it is down, so
+        those that a lane will need, not least after such a loss, are not left until then.
+        """
+        front = f"{part}.front"
+        return [front, FAILED, *GAUGES] if self.quorum and front in LANES else []
+
     def declarations(self, queue: str, part: str) -> list[Method]:
         name = self.name(queue, part)
         if part in GAUGES:

@@ -100,6 +100,8 @@ def store(channel: Channel, messages: Sequence[Message]) -> None:
         if receipt.awaited:
             _sit_out_alarm(connection)
     if receipt.refused:
+        # A channel that first met a quorum queue in an election asks its lost leader ever after.
+        channel.close()
         raise Unavailable(
             f"RabbitMQ at {connection.url} refused a message: its queue is full, or has no leader"
         )

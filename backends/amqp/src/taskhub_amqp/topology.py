@@ -7,6 +7,7 @@ AMQP cannot list queues, so a namespace has a `registry` queue with a note for e
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
@@ -20,13 +21,16 @@ from taskhub_amqp.channel import UNLIMITED, Delivery, Gone, Message
 from taskhub_amqp.connection import PATIENCE
 from taskhub_amqp.layout import LANES, PLAIN, RUNGS, Layout
 from taskhub_amqp.messages import STORED
-from taskhub_amqp.server import Server
+from taskhub_amqp.server import Renewed, Server
 
 Part = tuple[str, str]
 """A queue's name, and the suffix of one of its parts."""
 
 IN_TURN = {"x-single-active-consumer": True}
 """Makes a queue a fair lock: its consumers get all of its messages, one consumer after another."""
+
+_ELECTION = 2.0
+"""Seconds that a quorum queue may take to have a leader again."""
 
 
 class Size(msgspec.Struct, frozen=True, gc=False):
@@ -42,6 +46,7 @@ class Topology:
         self._declared: set[Part] = set()
         self._parts: dict[str, frozenset[str]] = {}
         self._seen = -1
+        self._sweeper = Renewed(lambda: server.control.get().channel())
 
     def declare(self, *methods: Method) -> list[spec.Queue.DeclareOk]:
         with self.server.control.get().borrow() as channel:
@@ -52,7 +57,8 @@ class Topology:
         if self._declared.issuperset(parts):
             return
         with self._exclusively():
-            missing = [part for part in parts if part not in self._declared]
+            extra = [(q, other) for q, part in parts for other in self.layout.companions(part)]
+            missing = [p for p in dict.fromkeys([*parts, *extra]) if p not in self._declared]
             self.refresh()
             for part in missing:
                 self.declare(*self.layout.declarations(*part))
@@ -74,7 +80,9 @@ class Topology:
         another process is still creating, which the server calls ready before it can be used.
         """
         decoy = self.layout.shared(f"decoy.{new_id()}")
-        self.declare(self.layout.timed(decoy, 0, "", expires=60_000), spec.Queue.Delete(0, decoy))
+        self.declare(self.layout.timed(decoy, 0, "", expires=60_000))
+        # While a node is down a deletion takes five seconds, and holds up its channel.
+        self._sweeper.get().delete(decoy, patience=0.1)
 
     def publish(self, messages: Sequence[Message], parts: Collection[Part]) -> None:
         """Store messages in these parts, putting back any that somebody has deleted."""
@@ -91,10 +99,7 @@ class Topology:
     def refresh(self) -> dict[str, frozenset[str]]:
         """Every queue, with its parts."""
         with self._exclusively():
-            revision, _ = self.declare(
-                self.layout.durable(self._revision), self.layout.durable(self._registry, IN_TURN)
-            )
-            if (length := revision.message_count or 0) != self._seen:
+            if (length := self._revisions()) != self._seen:
                 with self.turn(length) as notes:
                     if length < self._seen:
                         self._declared, self._parts = set(), {}
@@ -138,6 +143,20 @@ class Topology:
             channel.call(spec.Queue.Declare(queue=self._registry, passive=True))
             channel.sync()
             yield notes
+
+    def _revisions(self) -> int:
+        """A quorum queue whose leader is lost or slow is called empty, so 0 is asked about again.
+
+        Believing it would hide every lane, and have queues declared at the worst time.
+        """
+        deadline = time.monotonic() + _ELECTION * (self.layout.quorum and self._seen > 0)
+        while True:
+            revision, _ = self.declare(
+                self.layout.durable(self._revision), self.layout.durable(self._registry, IN_TURN)
+            )
+            if revision.message_count or time.monotonic() >= deadline:
+                return revision.message_count or 0
+            time.sleep(0.05)
 
     def _measure(self, parts: Sequence[Part], mend: bool = True) -> tuple[int, dict[Part, Size]]:
         names = [self._revision, *(self.layout.name(*part) for part in parts)]
