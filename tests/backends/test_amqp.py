@@ -40,7 +40,9 @@ from taskhub.testing.contract.kit import (
     running,
 )
 from taskhub_amqp import RabbitMQ, reports
-from taskhub_amqp.channel import Channel
+from taskhub_amqp.channel import Channel, Message
+from taskhub_amqp.messages import STORED
+from taskhub_amqp.server import Server
 from taskhub_amqp.table import MAX_KEYS
 from taskhub_amqp.topology import Topology
 from taskhub_amqp.url import Url
@@ -253,6 +255,16 @@ def test_a_quorum_lane_comes_with_all_that_its_jobs_need(connect, amqp_url, stra
     connect(f"{amqp_url}?queue_type=quorum").put([job(priority=5)])
     for part in ("5.front", "failed", "running.1", "running.32"):
         stranger.queue_declare(f"taskhub:{namespace}/{part}:{Q}", passive=True)
+
+
+def test_only_the_refused_part_of_a_batch_is_sent_again(amqp_url, stranger, name):
+    full = {"x-max-length": 1, "x-overflow": "reject-publish", "x-message-ttl": 300}
+    stranger.queue_declare(name, durable=True)
+    stranger.queue_declare(f"{name}.full", durable=True, arguments=full)
+    batch = [Message("", queue, STORED, b"") for queue in (name, *[f"{name}.full"] * 2, name)]
+    with closing(Server(Url(f"{amqp_url}?queue_type=quorum"))) as server:
+        assert server.publish(batch) == []
+    assert stranger.queue_declare(name, passive=True).method.message_count == 2
 
 
 def test_an_election_hides_no_quorum_queue(connect, amqp_url, monkeypatch):

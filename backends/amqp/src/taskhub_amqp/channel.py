@@ -56,7 +56,10 @@ class Receipt(Struct, gc=False):
     """What the server has said so far about a batch of publishes."""
 
     awaited: int
-    refused: bool = False
+    first: int
+    """The channel's number for the first of them."""
+    refused: list[int] = []
+    """Places in the batch."""
 
 
 class Channel:
@@ -66,6 +69,7 @@ class Channel:
         self.connection, self.number = connection, number
         self.error: Exception | None = None
         self._acknowledges = True
+        self._retired = self._closing = False
         self.consumers: dict[str, Callable[[Delivery], None]] = {}
         self._replies: defaultdict[tuple[int, str], deque[list[Any]]] = defaultdict(deque)
         self._gets: deque[list[Delivery | None]] = deque()
@@ -80,7 +84,7 @@ class Channel:
 
     @property
     def alive(self) -> bool:
-        return not self.error and self.connection.alive
+        return not (self.error or self._retired) and self.connection.alive
 
     def check(self) -> None:
         if error := self.error or self.connection.error:
@@ -168,9 +172,8 @@ class Channel:
             for start in range(0, len(body), step):
                 fragment = body[start : start + step]
                 pieces += [_BODY.pack(3, number, len(fragment)), fragment, b"\xce"]
-        receipt = Receipt(len(messages))
         with self.connection.lock:
-            first = self._published + 1
+            receipt = Receipt(len(messages), first := self._published + 1)
             self._unconfirmed.update(dict.fromkeys(range(first, first + len(messages)), receipt))
             # Should an interrupt put the count ahead, confirms come late and never too soon.
             self._published += len(messages)
@@ -189,6 +192,14 @@ class Channel:
         with suppress(Unavailable, ConfigError):  # it is closed then, too
             self.send(spec.Channel.Close(200, "", 0, 0))
             self.wait(lambda: self.error or self.connection.blocked)
+
+    def retire(self) -> None:
+        """Count as dead, and close once all that any thread has published here is confirmed."""
+        with self.connection.lock, suppress(Unavailable, ConfigError):
+            self._retired = True
+            if not (self._unconfirmed or self._closing):
+                self._closing = True
+                self.send(spec.Channel.Close(200, "", 0, 0))
 
     def delete(self, queue: str, patience: float = 1.0) -> None:
         """Remove a queue of our own, and wait only if that is quick. At worst it will expire."""
@@ -284,7 +295,10 @@ class Channel:
         for number in list(covered):
             receipt = self._unconfirmed.pop(number)
             receipt.awaited -= 1
-            receipt.refused |= refused
+            if refused:
+                receipt.refused.append(number - receipt.first)
+        if self._retired:
+            self.retire()
 
     def _refusal(self, close: Any) -> Exception:
         code, text = close.reply_code, str(close.reply_text)

@@ -12,6 +12,9 @@ from taskhub_amqp.channel import Channel, Message
 from taskhub_amqp.connection import Connection
 from taskhub_amqp.url import Url
 
+ELECTION = 3.0
+"""Seconds that a quorum queue may take to have a leader again."""
+
 _HEARTBEAT = 10
 _ALARM_PATIENCE = 3.0
 
@@ -70,9 +73,20 @@ class Server:
 
     def publish(self, messages: Sequence[Message]) -> list[Message]:
         """Wait for the server to confirm them all, and return those that reached no queue."""
-        channel = self._confirming.get()
-        store(channel, messages)
-        return channel.unrouted(messages)
+        deadline, unrouted = time.monotonic() + ELECTION * self.url.quorum, []
+        while True:
+            channel = self._confirming.get()
+            refused = _offer(channel, messages)
+            unrouted += channel.unrouted(messages)
+            if not refused:
+                return unrouted
+            # A channel that first met a queue in an election asks its lost leader ever after.
+            channel.retire()
+            if time.monotonic() >= deadline:
+                raise _refusal(self.url)
+            # Only these go again. The caller could only repeat them all, and so copy the others.
+            messages = refused
+            time.sleep(0.1)
 
     def tell(self, messages: Sequence[Message], wait: bool) -> None:
         """Publish where perhaps nobody listens. Through an alarm the messages wait in memory."""
@@ -92,6 +106,12 @@ class Server:
 
 def store(channel: Channel, messages: Sequence[Message]) -> None:
     """Publish and wait for the confirms."""
+    if _offer(channel, messages):
+        raise _refusal(channel.connection.url)
+
+
+def _offer(channel: Channel, messages: Sequence[Message]) -> list[Message]:
+    """Publish, wait for the answers, and return the messages that were refused."""
     connection = channel.connection
     _sit_out_alarm(connection)
     receipt = channel.publish(messages, mandatory=True)
@@ -99,12 +119,11 @@ def store(channel: Channel, messages: Sequence[Message]) -> None:
         channel.wait(lambda: not receipt.awaited or connection.blocked)
         if receipt.awaited:
             _sit_out_alarm(connection)
-    if receipt.refused:
-        # A channel that first met a quorum queue in an election asks its lost leader ever after.
-        channel.close()
-        raise Unavailable(
-            f"RabbitMQ at {connection.url} refused a message: its queue is full, or has no leader"
-        )
+    return [messages[at] for at in sorted(receipt.refused)]
+
+
+def _refusal(url: Url) -> Unavailable:
+    return Unavailable(f"RabbitMQ at {url} refused a message: its queue is full, or has no leader")
 
 
 def _sit_out_alarm(connection: Connection) -> None:

@@ -21,16 +21,13 @@ from taskhub_amqp.channel import UNLIMITED, Delivery, Gone, Message
 from taskhub_amqp.connection import PATIENCE
 from taskhub_amqp.layout import LANES, PLAIN, RUNGS, Layout
 from taskhub_amqp.messages import STORED
-from taskhub_amqp.server import Renewed, Server
+from taskhub_amqp.server import ELECTION, Renewed, Server
 
 Part = tuple[str, str]
 """A queue's name, and the suffix of one of its parts."""
 
 IN_TURN = {"x-single-active-consumer": True}
 """Makes a queue a fair lock: its consumers get all of its messages, one consumer after another."""
-
-_ELECTION = 2.0
-"""Seconds that a quorum queue may take to have a leader again."""
 
 
 class Size(msgspec.Struct, frozen=True, gc=False):
@@ -149,7 +146,7 @@ class Topology:
 
         Believing it would hide every lane, and have queues declared at the worst time.
         """
-        deadline = time.monotonic() + _ELECTION * (self.layout.quorum and self._seen > 0)
+        deadline = time.monotonic() + ELECTION * (self.layout.quorum and self._seen > 0)
         while True:
             revision, _ = self.declare(
                 self.layout.durable(self._revision), self.layout.durable(self._registry, IN_TURN)
