@@ -129,8 +129,8 @@ class Broker(Protocol):
 
         Jobs come by highest priority, then earliest `due`, then lowest id. (A queue-only broker may
         use the order in which they became ready.) No job has two live leases. A job whose lease
-        has run out is ready again, in its old place, with 1 added to `lapses`. To bound memory a
-        claim may stop early, after some megabytes, but it is empty only if nothing is ready.
+        has run out is ready again, in its old place, with 1 added to `lapses`. A claim may stop
+        early, after some megabytes or a tenth of `seconds`, but is empty only if nothing is ready.
 
         A claimed record's `state` is QUEUED or RUNNING; the core sets it anew before it settles.
         A stored message that is not a record comes back as a plain message with that body.
