@@ -19,6 +19,7 @@ COLUMNS = {
 TITLES = {
     "workloads": "Other workloads",
     "features": "Features",
+    "operating": "Operating",
     "footprint": "Backlogs and footprint",
 }
 

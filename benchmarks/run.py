@@ -1,10 +1,18 @@
-"""Measure taskhub beside its peers. A whole run rewrites the figures in docs/performance.md."""
+"""Measure taskhub beside its peers, and rewrite the figures in docs/performance.md.
+
+A run of some servers or sections replaces only those, and needs an earlier run of the rest.
+"""
 
 import argparse
+import json
+import sys
+import traceback
 
 import report
-from systems import SERVERS
+from systems import ROOT, SERVERS
 from trials import SECTIONS, import_time
+
+SAVED = ROOT / ".nox/bench.json"
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--server", action="append", choices=[server.name for server in SERVERS])
@@ -12,7 +20,9 @@ parser.add_argument("--section", action="append", choices=[each.__name__ for eac
 parser.add_argument("--rounds", type=int, default=3, help="of the side-by-side trials")
 args = parser.parse_args()
 
-results = {}
+results = {section.__name__: {server.name: {} for server in SERVERS} for section in SECTIONS}
+if SAVED.exists():
+    results |= json.loads(SAVED.read_text())
 for server in SERVERS:
     if server.name not in (args.server or [server.name]):
         continue
@@ -20,9 +30,19 @@ for server in SERVERS:
         for section in SECTIONS:
             if section.__name__ not in (args.section or [section.__name__]):
                 continue
-            rows = results.setdefault(section.__name__, {}).setdefault(server.name, {})
-            for row, column, figure in section(server, fresh, args.rounds):
-                rows.setdefault(row, {})[column] = figure
-                print(f"{server.name:9}{row:48}{column:9}{report.number(figure):>10}", flush=True)
-if not (args.server or args.section):
-    report.write(results, import_time())
+            rows = {}
+            try:
+                for row, column, figure in section(server, fresh, args.rounds):
+                    rows.setdefault(row, {})[column] = figure
+                    print(
+                        f"{server.name:9}{row:48}{column:9}{report.number(figure):>10}", flush=True
+                    )
+            except Exception:  # the other sections go on
+                traceback.print_exc()
+                rows = {}
+            results[section.__name__][server.name] = rows
+            SAVED.write_text(json.dumps(results))
+
+if missing := [f"{s} on {name}" for s in results for name, rows in results[s].items() if not rows]:
+    sys.exit(f"the page is unchanged, for lack of: {', '.join(missing)}")
+report.write(results, import_time())

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+from operating import operating
 from rig import Trial
 from systems import BULLMQ, TASKHUB, TASKIQ, Server
 
@@ -186,4 +187,4 @@ def _redis_bytes(server: Server, trial: Trial, state: str, count: int):
             )
 
 
-SECTIONS = [side_by_side, workloads, features, footprint]
+SECTIONS = [side_by_side, workloads, features, operating, footprint]
