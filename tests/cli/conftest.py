@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -51,7 +52,10 @@ class Shell:
         return _checked(Ran(done.returncode, done.stdout, done.stderr), code)
 
     def start(self, *words, **streams):
+        # A shell starts background jobs with SIGINT ignored, which the command would inherit.
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         process = subprocess.Popen([*COMMAND, *words], text=True, **streams)
+        signal.signal(signal.SIGINT, previous)
         self._started.append(process)
         return process
 

@@ -96,7 +96,7 @@ def page(browser):
         context.set_default_timeout(PATIENCE)
         page = context.new_page()
         page.on("dialog", lambda dialog: dialog.accept())
-        page.on("pageerror", problems.append)
+        page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda line: "Security" in line.text and problems.append(line.text))
         yield page
     assert not problems

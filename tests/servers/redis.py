@@ -90,8 +90,14 @@ class Redis(Server):
         )
 
     def call(self, *command: Any) -> Any:
+        # Not through the pool, which can take a late TLS session ticket for a stray reply.
         with self.client() as client:
-            return client.execute_command(*command)
+            connection = client.connection_pool.make_connection()
+            try:
+                connection.send_command(*command)
+                return client.parse_response(connection, command[0])
+            finally:
+                connection.disconnect()
 
     def ready(self) -> bool:
         return bool(self.call("PING"))

@@ -263,3 +263,16 @@ def test_a_worker_runs_on_any_thread_until_it_is_stopped(hub):
     worker.stop()
     thread.join()
     assert "COLOUR" not in os.environ
+
+
+def test_a_process_that_a_task_forks_can_be_terminated_at_once(hub, workers):
+    @hub.task
+    def parent():
+        if (child := os.fork()) == 0:
+            time.sleep(3600)
+        os.kill(child, signal.SIGTERM)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    jobs = hub.enqueue_many([parent.call()] * 10)
+    workers.burst(hub)
+    assert hub.results(jobs) == [-signal.SIGTERM] * 10

@@ -8,6 +8,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from msgspec import DecodeError
+
 from taskhub.backend import ENDED, Record, State
 from taskhub.backend.record import Failure
 from taskhub.client.info import JobInfo
@@ -165,7 +167,7 @@ class Job(Generic[R]):
             raise JobCancelled(failure.message)
         try:
             value: R = results.read(self._app, record.result, task=record.task)
-        except ValueError as error:
+        except (ValueError, DecodeError) as error:
             raise Invalid(f"the result of job {self.id} cannot be decoded: {error}") from None
         return value
 

@@ -151,7 +151,7 @@ class Recipe:
         try:
             body = Definition("", None, {}).encode(args, kwargs, codec, False)
             return signature.decode(body, codec, False)
-        except ValueError:
+        except (ValueError, msgspec.DecodeError):
             return args, kwargs
 
     def arguments(self, step: Step) -> tuple[list[Any], dict[str, Any]]:

@@ -34,7 +34,7 @@ def main(descriptors: list[int], app: App | None) -> None:
     memory = memoryview(mmap.mmap(ends.cells, 0)).cast("Q")
     cells = [memory[index : index + 1] for index in range(STOP_CELL + 1, len(memory))]
     outlet = Outlet(ends.reports, ends.bell, boot.max_memory)
-    os.register_at_fork(after_in_child=_leave_the_job)
+    _set_forks_free()
     try:
         app = _load(boot, app)
         loop = None
@@ -102,7 +102,20 @@ def _obey(pipe: int, slots: list[Slot], loop: Loop | None) -> None:
     nursery.kill(os.getpid())  # the coordinator is gone, and perhaps the nursery too
 
 
-def _leave_the_job() -> None:
+def _set_forks_free() -> None:
     """A process that a task forks is not the job, and can be terminated like any other."""
-    running.set(None)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def mask(how: int) -> None:
+        signal.pthread_sigmask(how, [signal.SIGTERM])
+
+    def leave_the_job() -> None:
+        running.set(None)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        mask(signal.SIG_UNBLOCK)
+
+    # Blocked meanwhile, or one sent to a newborn child would meet the runner's deaf handler.
+    os.register_at_fork(
+        before=lambda: mask(signal.SIG_BLOCK),
+        after_in_parent=lambda: mask(signal.SIG_UNBLOCK),
+        after_in_child=leave_the_job,
+    )
