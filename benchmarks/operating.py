@@ -32,7 +32,7 @@ def operating(server: Server, fresh, rounds: int):
         line = [sys.executable, "-m", "taskhub", *words, "--url", url]
         subprocess.run(line, check=True, capture_output=True)
 
-    for words in (["--version"], ["stats"], ["jobs"]):
+    for words in (["schedules"], ["stats"], ["jobs"]):
         yield f"`taskhub {words[0]}`, ms", "taskhub", elapsed(lambda w=words: command(*w), 3)
     spent = elapsed(lambda: command("retry", "--queue", QUEUES[0]), 1) / 1000
     yield "`taskhub retry`", "taskhub", size * SHARES[State.FAILED] / len(QUEUES) / spent

@@ -131,8 +131,8 @@ class Coordinator(Worker):
                 for lane in crew.lanes():
                     if lane.unsent:
                         poll.register(lane.jobs, select.POLLOUT)
-            # Quick while jobs come and go, and slower the longer nothing happens.
-            ready = dict(poll.poll(1000 * min(max((now - crew.last_active) / 2, 0.005), 0.1)))
+                nap = crew.nap(now)
+            ready = dict(poll.poll(1000 * nap))
             if self._rung in ready:
                 os.read(self._rung, 4096)
 

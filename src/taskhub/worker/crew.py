@@ -39,7 +39,7 @@ class Crew:
         self._suspect: _Suspect | None = None
         self.changed = ledger.changed
         self.runners: dict[int, Runner] = {}
-        self.has_started = self.closed = False
+        self.has_started = self.closed = self._dozing = False
         self.last_active = 0.0
 
     def room(self, kind: int, now: float) -> int:
@@ -76,6 +76,12 @@ class Crew:
             number, boot = next(self._numbers), replace(self._boot, index=index)
             self.runners[number] = Runner(number, boot, self._pool, self._spawner, self._bell)
         self.changed.notify_all()
+
+    def nap(self, now: float) -> float:
+        """How long until the next `tend`: short while jobs come and go, and long with none."""
+        quiet = now - self.last_active
+        self._dozing = quiet > 1 and not any(runner.held() for runner in self.runners.values())
+        return 0.3 if self._dozing else min(max(quiet / 2, 0.005), 0.1)
 
     def hear_nursery(self, now: float) -> None:
         for number, pid, code in self._spawner.notices():
@@ -121,7 +127,7 @@ class Crew:
                 if count := min(room, len(runs) // (len(rooms) - place)):
                     lane.give(runs[:count], now)
                     runs, runner.quota = runs[count:], runner.quota - count
-                    if len(lane.runs) > 1 or lane.unsent:
+                    if len(lane.runs) > 1 or lane.unsent or self._dozing:
                         wire.ring(self._bell)  # a lone job's runner will ring when it is done
         return runs
 

@@ -29,7 +29,8 @@ class Upkeep:
         self.busy_with_chores = True
 
     def renew_forever(self) -> None:
-        while not self._patience.over.wait(renewal.TICK):
+        shortest = min(map(self._app.lease_of, self._pool.queues))
+        while not self._patience.over.wait(min(shortest / 10, 2 * renewal.TICK)):
             with self._crew.changed:
                 due = renewal.due(self._app, self._crew.held() + self._ledger.unsettled())
             if due:
