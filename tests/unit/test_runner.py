@@ -1,6 +1,7 @@
 """What happens inside runners, which is the same on every backend."""
 
 import asyncio
+import itertools
 import logging
 import multiprocessing
 import os
@@ -171,7 +172,8 @@ def test_timeouts_reach_threads_and_regular_expressions_and_kill_children(hub, w
     @hub.task(timeout=0.2, attempts=1)
     def spin(how):
         try:
-            while how == "loop":
+            # Not a bare `while`: on one, CPython 3.13 skips `finally` even for a Ctrl-C.
+            for _ in itertools.count() if how == "loop" else ():
                 pass
             re.match("(a+)+$", "a" * 99 + "b")
         finally:
