@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 from urllib.parse import quote, urlencode
 
 from pymongo import MongoClient
 from pymongo.errors import PyMongoError
 
 from servers import HOST, Server, conda, install
+from servers.process import Service
 from servers.redis import certificate
 
 USER = "taskhub"
@@ -79,7 +80,7 @@ class Mongo(Server):
             return client.admin.command(command, value, **arguments)
 
 
-class ReplicaSet:
+class ReplicaSet(Service):
     """`with ReplicaSet() as servers:` runs three nodes. `options` are `Mongo`'s, bar `password`."""
 
     def __init__(self, **options: Any) -> None:
@@ -124,17 +125,6 @@ class ReplicaSet:
     def close(self) -> None:
         for node in self.nodes:
             node.close()
-
-    def __enter__(self) -> Self:
-        try:
-            self.start()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 @cache

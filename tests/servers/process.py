@@ -28,7 +28,28 @@ def free_port() -> int:
         return port
 
 
-class Server(ABC):
+class Service(ABC):
+    """One server or several, which a `with` block starts, and closes even if starting fails."""
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Server(Service):
     """`with Redis() as server:` runs one, and removes its data afterwards.
 
     A subclass gives `url` and `command`, and usually `ready`. Its files go in `folder`.
@@ -122,17 +143,6 @@ class Server(ABC):
         if os.getpid() == self._owner:
             self.kill()
             shutil.rmtree(self.folder, ignore_errors=True)
-
-    def __enter__(self) -> Self:
-        try:
-            self.start()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _family(self) -> list[psutil.Process]:
         """The server and its descendants, some of which may have left its process group."""

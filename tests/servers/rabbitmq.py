@@ -8,10 +8,9 @@ import ssl
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
 from urllib.parse import quote
 
-from servers.process import HOST, Server, free_port
+from servers.process import HOST, Server, Service, free_port
 from servers.programs import install
 
 _QUIET = "+sbwt none +sbwtdcpu none +sbwtdio none"
@@ -140,7 +139,7 @@ class RabbitMQ(Server):
         }
 
 
-class Cluster:
+class Cluster(Service):
     """Three nodes for quorum queues. `cluster.nodes[0].kill()` loses one; `.start()` returns it."""
 
     def __init__(self, *, config: Mapping[str, object] | None = None) -> None:
@@ -165,14 +164,3 @@ class Cluster:
     def close(self) -> None:
         for server in (*self.nodes, self._mapper):
             server.close()
-
-    def __enter__(self) -> Self:
-        try:
-            self.start()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

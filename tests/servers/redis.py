@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 from urllib.parse import quote, urlencode
 
 import redis
@@ -18,7 +18,7 @@ from redis.backoff import NoBackoff
 from redis.crc import key_slot
 from redis.retry import Retry
 
-from servers.process import HOST, Server, free_port
+from servers.process import HOST, Server, Service, free_port
 from servers.programs import install
 
 
@@ -118,7 +118,7 @@ class _Watcher(Redis):
         return [*super().command(), "--sentinel"]
 
 
-class _Group:
+class _Group(Service):
     """Servers that start and end together. `nodes` are those that hold data."""
 
     nodes: list[Redis]
@@ -130,17 +130,6 @@ class _Group:
     def close(self) -> None:
         for server in self.servers:
             server.close()
-
-    def __enter__(self) -> Self:
-        try:
-            self.start()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class Sentinel(_Group):
