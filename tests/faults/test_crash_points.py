@@ -7,8 +7,11 @@ import pytest
 
 from taskhub import Hub, Unavailable
 from taskhub.engine.intake import Intake
+from taskhub.engine.mending import Mender
 from taskhub.engine.run import Report
 from taskhub.engine.settlement import settle
+from taskhub.rules import lifecycle
+from taskhub.rules.policy import DAY
 
 LEASE = 30
 WRITES = ("put", "claim", "extend", "settle", "seize", "swap")
@@ -24,7 +27,7 @@ class Stage:
     def __init__(self, fault, at):
         self.hub, self.ran = Hub("memory://", lease=LEASE), []
         self.connection = self.hub._app.connection
-        self._fault, self._left = fault, at
+        self.fault, self._left = fault, at
 
     def arm(self):
         for name in WRITES:
@@ -34,6 +37,13 @@ class Stage:
         self.connection.backend.skew += seconds
         self.connection.clock.sync()
 
+    def litter(self):
+        """The table's entries for groups and unique jobs, once every job is gone."""
+        self.hub.purge(state="failed")
+        Mender(self.connection).step()
+        prefixes = ("group/", "join/", "result/", "stash/", "unique/")
+        return [key for prefix in prefixes for key, _ in self.connection.scan(prefix)]
+
     def _wrap(self, name):
         write = getattr(self.connection.backend, name)
 
@@ -41,7 +51,7 @@ class Stage:
             answer = write(*args)
             self._left -= 1
             if self._left == 0:
-                self._fault(self)
+                self.fault(self)
             return answer
 
         return wrapped
@@ -93,6 +103,8 @@ def each_point(fault, scenario):
                 stage.skip(LEASE + 1)
                 stage.hub.run_pending()
             next(steps, None)
+            stage.skip(2 * DAY)
+            assert stage.litter() == []
 
 
 def nested_groups(stage):
@@ -111,6 +123,16 @@ def failing_group(stage):
     yield stage.hub.run_pending
     assert job.status() == "failed"
     assert stage.ran
+
+
+def large_results(stage):
+    big = stage.hub.task(name="big")(lambda: "x" * 2**20)
+    sizes = stage.hub.task(name="sizes")(lambda parts: [len(part) for part in parts])
+    first = big.using(unique=True).call()
+    job = first.then(stage.hub.group([big.call(), big.call()]), pass_result=False).then(sizes)
+    job = job.enqueue()
+    yield stage.hub.run_pending
+    assert job.result(0) == [2**20] * 2
 
 
 def crowded_limit(stage):
@@ -138,6 +160,71 @@ def schedule(stage):
 
 
 @pytest.mark.parametrize("fault", [die, lose_reply, stall, be_overtaken, fall_behind])
-@pytest.mark.parametrize("scenario", [nested_groups, failing_group, crowded_limit, schedule])
+@pytest.mark.parametrize(
+    "scenario", [nested_groups, failing_group, large_results, crowded_limit, schedule]
+)
 def test_the_work_ends_wherever_the_fault_strikes(fault, scenario):
     each_point(fault, scenario)
+
+
+@pytest.fixture
+def stage():
+    stage = Stage(die, at=1)
+    with stage.hub:
+        yield stage
+
+
+def test_a_group_whose_producer_died_is_swept_but_none_that_waits_or_can_be_retried(stage):
+    hub, attempts = stage.hub, itertools.count()
+    one = hub.task(name="one")(lambda: 1)
+    flaky = hub.task(name="flaky", attempts=1)(lambda: 1 / next(attempts))
+    waiting = hub.group([one.call(), one.using(delay=3 * DAY).call()]).enqueue()
+    failed = hub.group([one.call(), flaky.call()]).enqueue()
+    hub.run_pending()
+    stage.arm()
+    with pytest.raises(Died):
+        hub.group([one.call()]).enqueue()
+
+    for skip, joins in ((DAY / 2, 3), (DAY, 2)):
+        stage.skip(skip)
+        Mender(stage.connection).step()
+        assert len(list(stage.connection.scan("join/"))) == joins
+    stage.skip(2 * DAY)
+    failed.retry()
+    hub.run_pending()
+    assert hub.results([waiting, failed], 0) == [[1, 1], [1, 1]]
+
+
+def test_a_schedule_whose_first_timer_gave_up_on_it_gets_another(stage):
+    tick = stage.hub.task(name="tick")(lambda: stage.ran.append(1))
+    stage.fault = fall_behind
+    stage.arm()
+    stage.hub.scheduler.add(tick.call(), every=10, repeats=1)
+    for _ in range(2):
+        stage.skip(60)
+        Mender(stage.connection).step()
+        stage.hub.run_pending()
+    assert stage.ran == [1]
+
+
+def test_claims_whose_replies_were_lost_are_not_held_against_a_job(stage):
+    job = stage.hub.task(name="one", attempts=1)(lambda: 1).enqueue()
+    for _ in range(4):
+        for _ in range(6):
+            assert stage.connection.backend.claim("default", 1, "unheard", LEASE).holds
+            stage.skip(LEASE + 1)
+        [run] = Intake(stage.hub._app).claim("default", 1).ready
+        lifecycle.release(run.record)
+        settle(stage.hub._app, [run])
+    stage.hub.run_pending()
+    assert job.result(0) == 1
+
+
+def test_a_job_that_keeps_killing_its_whole_worker_fails(stage):
+    job, starts = stage.hub.task(name="one")(lambda: 1).enqueue(), 0
+    while (batch := Intake(stage.hub._app).claim("default", 1)).ready:
+        starts += 1
+        stage.skip(LEASE + 1)
+    settle(stage.hub._app, batch.aside)
+    assert (starts, job.status()) == (5, "failed")
+    assert "Crash" in job.info().last_error

@@ -139,7 +139,8 @@ class Broker(Protocol):
     def extend(self, holds: Sequence[Hold], seconds: float, save: bool = False) -> list[bool]:
         """Make each live lease end `seconds` from now. False for a lease that is gone.
 
-        With `save`, the record has new progress or log, which `lookup` should show from now on.
+        With `save`, the record has news, such as progress, which `lookup` should show from now on.
+        A store also gives that record to the next claim, if the lease runs out.
         """
 
     def settle(self, holds: Sequence[Hold]) -> list[bool]:

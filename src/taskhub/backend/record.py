@@ -143,6 +143,8 @@ class Record(Struct, omit_defaults=True, gc=False):
     """Times that a process died while it held this job, whoever was to blame."""
     crashes: Count = 0
     """Those of the strikes at which this job was running alone."""
+    on_trial: bool = False
+    """Saved as it starts to run alone, so that a lease which runs out is held against it."""
     unknown_since: Time = 0.0
     parked: Time = 0.0
     """While it waits for a limit: the `due` that it had, which is its place in line."""
@@ -171,3 +173,8 @@ class Record(Struct, omit_defaults=True, gc=False):
 def new_id() -> str:
     """An id that cannot be guessed, and that sorts after those made before it."""
     return f"{time.time_ns():016x}{os.urandom(8).hex()}"
+
+
+def first_id(moment: float) -> str:
+    """Sorts after every id that was made before this time, and before all the others."""
+    return f"{int(moment * 1e9):016x}"

@@ -68,6 +68,8 @@ class Intake:
             gates.admit(connection, limited, lease)
             batch.aside += [run for run in limited if not run.admitted]
             batch.ready = [run for run in batch.ready if run.admitted or not run.gate]
+        if trials := [run.hold for run in batch.ready if run.record.on_trial]:
+            connection.extend(trials, lease, save=True)
         return batch
 
     def _other_definition(self, hold: Hold) -> Definition | None:
@@ -87,7 +89,8 @@ class Intake:
         record, task, now = run.record, run.definition, self._app.connection.clock.now()
         lifecycle.unpark(record)
         if record.lapses:
-            lifecycle.lapse(record, now)
+            lifecycle.lapse(record, now, saves_trials=self._app.connection.has_store)
+            record.on_trial = record.strikes >= lifecycle.SUSPECT
         if record.state is State.FAILED:
             run.mark(Outcome.CRASHED)
         elif record.expires and now >= record.expires:

@@ -1,7 +1,8 @@
 """Counting a group's members in, and gathering their results.
 
 `join/<id>` has one bit for each member, set when it has ended, so none is counted twice. Results
-are written before their bits, a batch to a key, under `result/<id>/`.
+are written before their bits, a batch to a key, under `result/<id>/`. `group/<id>` names the job
+that waits for them.
 """
 
 from __future__ import annotations
@@ -24,7 +25,12 @@ _entries = reader(list[tuple[int, Part]])
 
 def prepare(connection: Connection, records: Iterable[Record]) -> None:
     """Make the joins of those records that wait for a group, before any member is put."""
-    connection.swap([Change(_key(r.join.id), None, _blank(r.join.size)) for r in records if r.join])
+    changes = []
+    for record in records:
+        if join := record.join:
+            changes.append(Change(f"group/{join.id}", None, record.id.encode()))
+            changes.append(Change(_key(join.id), None, _blank(join.size)))
+    connection.swap(changes)
 
 
 def report(connection: Connection, ended: Sequence[Record]) -> list[str]:
@@ -77,10 +83,21 @@ def conclude(
     return lifecycle.succeed(record, value, None, keep, now)
 
 
-def sweep(connection: Connection, join: Join) -> None:
-    connection.update([_key(join.id)], lambda key, value: (None, None))
-    connection.clear(f"result/{join.id}/")
-    connection.clear(f"stash/{join.id}/")
+def sweep(connection: Connection, join_id: str) -> None:
+    connection.update([_key(join_id), f"group/{join_id}"], lambda key, value: (None, None))
+    connection.clear(f"result/{join_id}/")
+    connection.clear(f"stash/{join_id}/")
+
+
+def is_needed(connection: Connection, id: str) -> bool:
+    """Whether a job may yet read what is stored under this id, which is its own or its join's."""
+    owner, bits = connection.get([f"group/{id}", _key(id)])
+    if owner is None and bits is not None:
+        return True  # there is no telling whose it is
+    job = connection.lookup([owner.decode(errors="replace") if owner else id])[0]
+    if job is None or job.state in (State.SUCCEEDED, State.CANCELLED):
+        return False
+    return not owner or (job.join is not None and job.join.id == id)
 
 
 def _gather(connection: Connection, join: Join, tick: Callable[[], object]) -> list[Part]:

@@ -26,7 +26,7 @@ from taskhub.rules.ticks import Timing
 
 TIMER = "~tick"
 
-_PREFIX = "schedule/"
+PREFIX = "schedule/"
 _ENTRY_PATIENCE = 20.0
 """How long a timer waits for the entry that names it to be written."""
 
@@ -52,7 +52,7 @@ def save(connection: Connection, entry: Entry) -> None:
     need_table(connection)
     if not entry.overlap:
         connection.need_store("overlap=False")
-    key = _PREFIX + entry.id
+    key = PREFIX + entry.id
     while True:
         value, now = connection.get([key])[0], connection.clock.now()
         old = _decode(value)
@@ -72,8 +72,8 @@ def save(connection: Connection, entry: Entry) -> None:
 
 def remove(connection: Connection, id: str) -> bool:
     need_table(connection)
-    while (value := connection.get([_PREFIX + id])[0]) is not None:
-        if connection.swap([Change(_PREFIX + id, value, None)])[0]:
+    while (value := connection.get([PREFIX + id])[0]) is not None:
+        if connection.swap([Change(PREFIX + id, value, None)])[0]:
             if entry := _decode(value):
                 _stop_timer(connection, entry.timer)
             return True
@@ -82,13 +82,13 @@ def remove(connection: Connection, id: str) -> bool:
 
 def entries(connection: Connection) -> Iterator[Entry]:
     need_table(connection)
-    return (entry for _, value in connection.scan(_PREFIX) if (entry := _decode(value)))
+    return (entry for _, value in connection.scan(PREFIX) if (entry := _decode(value)))
 
 
 def fire(app: App, timers: Sequence[Hold]) -> None:
     """Enqueue each timer's job, arm the next tick, and rewrite the timer for its end."""
     connection = app.connection
-    keys = [_PREFIX + named_by(timer.record) for timer in timers]
+    keys = [PREFIX + named_by(timer.record) for timer in timers]
     now, changes, next_timers = connection.clock.now(), [], []
     batch: list[Record] = []
     for timer, key, value in zip(timers, keys, connection.get(keys), strict=True):
@@ -119,6 +119,12 @@ def fire(app: App, timers: Sequence[Hold]) -> None:
     for (record, _), ok in zip(changes, made, strict=True):
         if not ok:  # the entry was edited meanwhile, and may still name this timer
             lifecycle.postpone(record, now)
+
+
+def timers_due(page: list[tuple[str, bytes]], before: float, now: float) -> list[Record]:
+    """Copies of the timers that these entries name, where those were due before then."""
+    found = (_decode(value) for _, value in page)
+    return [_timer(entry, now) for entry in found if entry and entry.next_run < before]
 
 
 def need_table(connection: Connection) -> None:

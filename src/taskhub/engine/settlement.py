@@ -81,7 +81,7 @@ def conclude(app: App, holds: Sequence[Hold], announce: Announce | None = None) 
         passed.append(join if record.join is not join else None)
     for join, done in zip(passed, settle(app, runs, announce), strict=True):
         if join and done:
-            joins.sweep(connection, join)
+            joins.sweep(connection, join.id)
 
 
 def cancel(app: App, ids: Sequence[str], hint: str | None = None) -> list[str]:
@@ -179,7 +179,7 @@ def _disband(app: App, join: Join) -> None:
     """Cancel a group's members, the innermost first, so that deep nesting needs no deep stack."""
     groups, live = [join], []
     for group in groups:
-        joins.sweep(app.connection, group)
+        joins.sweep(app.connection, group.id)
         for part in batches(range(group.size)):
             members = app.connection.lookup([steps.member_id(group, index) for index in part])
             found = [member for member in members if member and member.state not in ENDED]

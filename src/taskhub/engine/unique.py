@@ -78,6 +78,18 @@ def release(connection: Connection, ended: Sequence[Record]) -> None:
     connection.update({key for key, _ in owners}, drop)
 
 
+def drop_idle(connection: Connection, entries: list[tuple[str, bytes]], before: float) -> None:
+    """Free those of these keys that were taken before then, by jobs that have ended since."""
+    old = [
+        (key, value, holder)
+        for key, value in entries
+        if (holder := _decode(value)) and holder.since < before and not holder.window
+    ]
+    jobs = connection.find((holder.id, holder.queue) for _, _, holder in old)
+    live = {job.id for job in jobs.values() if job and job.state not in ENDED}
+    connection.swap([Change(key, value, None) for key, value, h in old if h.id not in live])
+
+
 def _key(record: Record) -> str:
     return f"unique/{record.unique}"
 

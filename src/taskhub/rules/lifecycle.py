@@ -97,11 +97,15 @@ def crash(record: Record, how: str, alone: bool, now: float) -> None:
         release(record)
 
 
-def lapse(record: Record, now: float) -> None:
-    """Account for leases that ran out: the whole worker died, with who knows what else in hand."""
+def lapse(record: Record, now: float, saves_trials: bool) -> None:
+    """Account for leases that ran out. A worker may have died, or never have heard of its claim.
+
+    Only a saved `on_trial` tells which. On a broker that cannot save it, all count as deaths.
+    """
     lapses, record.lapses = record.lapses, 0
     for _ in range(min(lapses, SUSPECT + MAX_CRASHES)):
-        crash(record, "its worker vanished and the lease expired", record.strikes >= SUSPECT, now)
+        alone = record.strikes >= SUSPECT and (record.on_trial or not saves_trials)
+        crash(record, "its worker vanished and the lease expired", alone, now)
 
 
 def await_task(record: Record, now: float) -> None:
@@ -119,11 +123,12 @@ def await_task(record: Record, now: float) -> None:
 
 def release(record: Record) -> None:
     """Hand it back uncharged, to the place in line that it had."""
-    record.state = State.QUEUED
+    record.state, record.on_trial = State.QUEUED, False
 
 
 def postpone(record: Record, due: float) -> None:
-    record.state, record.due = State.QUEUED, min(due, record.expires or NEVER, NEVER)
+    release(record)
+    record.due = min(due, record.expires or NEVER, NEVER)
 
 
 def park(record: Record, gate: str) -> None:

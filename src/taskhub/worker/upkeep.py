@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 from taskhub.engine import chores, deploys, presence, renewal
 from taskhub.engine.app import App, log
+from taskhub.engine.mending import Mender
 from taskhub.engine.presence import Busy, WorkerInfo
 from taskhub.errors import TaskhubError
 from taskhub.rules.steps import CHORES
@@ -41,7 +42,7 @@ class Upkeep:
             self._try(self._do_chores)
 
     def report_forever(self) -> None:
-        synced = time.monotonic()
+        synced, mender = time.monotonic(), Mender(self._connection)
         while True:
             if self._connection.has_store:
                 self._try(self._report)
@@ -50,6 +51,7 @@ class Upkeep:
             if time.monotonic() > synced + deploys.INTERVAL and not self._crew.closed:
                 synced = time.monotonic()
                 self._try(lambda: deploys.sync(self._app))
+                self._try(mender.step)
         if self._connection.has_store and self._patience.down_since is None:
             with suppress(TaskhubError):
                 presence.record(self._connection, self._ledger.tallies)

@@ -34,6 +34,14 @@ def one_of_each(store):
     return [state.value for state in State]
 
 
+def test_a_saved_record_outlives_its_lease(store):
+    hold = changed(running(store), on_trial=True)
+    assert store.extend([hold], LONG, save=True) == [True]
+    lapse(store, [hold])
+    [again] = claim(store)
+    assert (again.record.on_trial, again.record.lapses) == (True, 1)
+
+
 def seize(store, names, states=SEIZABLE, queue=Q):
     return store.seize(queue, names, states, new_id(), LONG)
 

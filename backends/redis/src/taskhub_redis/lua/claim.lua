@@ -47,10 +47,9 @@ while #ids < limit and budget >= 0 do
   end
 end
 
-if budget < 0 then
-  next_due = now
-elseif #ids < limit then
+if #ids == 0 then
   next_due = math.min(next_due, first_score(LEASES, '0') or BAND)
+  return {{}, {}, next_due < BAND and next_due, false}
 end
 lease(ids, token, now + duration)
-return {ids, bulk('HMGET', JOBS, ids), #ids < limit and next_due < BAND and next_due, false}
+return {ids, bulk('HMGET', JOBS, ids), false, false}

@@ -1,0 +1,63 @@
+"""Mending what a process that died between two writes has left in the table.
+
+That is a schedule without a timer, or the entries of a group or a unique job that is gone. Workers
+go round the table a page at a time, so the cost does not grow with its size.
+"""
+
+from __future__ import annotations
+
+from itertools import islice
+
+from taskhub.backend import BATCH
+from taskhub.backend.record import first_id
+from taskhub.engine import joins, schedules, unique
+from taskhub.engine.connection import Connection
+from taskhub.rules.policy import DAY
+
+_OVERDUE = 60.0
+"""A tick this late has probably lost its timer."""
+
+_ABANDONED = DAY
+"""Entries are written before their job, whose writer is taken for dead after this long."""
+
+_GROUPS = 20
+"""Groups to check at each step. Each takes a few round trips."""
+
+
+class Mender:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._after: dict[str, str] = {}
+        """By prefix, the last key that has been checked."""
+        self._rearmed: set[str] = set()
+        """A store ignores a timer that it has, but on a bare broker copies would pile up."""
+
+    def step(self) -> None:
+        connection, now = self._connection, self._connection.clock.now()
+        if connection.has_table:
+            late = schedules.timers_due(self._page(schedules.PREFIX), now - _OVERDUE, now)
+            connection.put([timer for timer in late if timer.id not in self._rearmed], owed=True)
+            if late:
+                self._rearmed = {timer.id for timer in late}
+        if connection.has_store:
+            unique.drop_idle(connection, self._page("unique/"), now - _ABANDONED)
+            for prefix in ("group/", "result/", "stash/"):
+                self._sweep(prefix, first_id(now - _ABANDONED))
+
+    def _page(self, prefix: str) -> list[tuple[str, bytes]]:
+        entries = self._connection.scan(prefix, after=self._after.pop(prefix, ""))
+        if len(page := list(islice(entries, BATCH))) == BATCH:
+            self._after[prefix] = page[-1][0]
+        return page
+
+    def _sweep(self, prefix: str, newest: str) -> None:
+        # Keys go on with an id, and so sort by age. Those with none expire by themselves.
+        after = self._after.pop(prefix, f"{prefix}/~")
+        for _ in range(_GROUPS):
+            entry = next(self._connection.scan(prefix, 1, after), None)
+            if entry is None or (id := entry[0].split("/")[1]) >= newest:
+                return
+            if not joins.is_needed(self._connection, id):
+                joins.sweep(self._connection, id)
+            after = max(f"{prefix}{id}/~", entry[0])
+        self._after[prefix] = after
