@@ -129,6 +129,27 @@ def test_a_workflow_is_a_tree_from_above_and_below(hub, divide, visitor):
     )
 
 
+def test_a_failed_group_is_counted_found_and_retried(hub, divide, visitor):
+    job = hub.group([divide.call(1)]).enqueue()
+    hub.run_pending()
+    words = visitor.read("/")
+    assert "Failed 2 The failed jobs include 1 group" in words
+    assert "Failed 1 Throughput" in visitor.read("/", queue="default")
+    assert "Failed 2" in visitor.read("/jobs")
+    assert job.id in visitor.get("/jobs", params={"state": "failed", "task": "(group)"}).text
+    visitor.press("Retry all that match", "/jobs", state="failed", task="(group)")
+    assert "Retried 1 job." in finished(visitor)
+    assert [job.status(), job.members()[0].state] == ["running", "queued"]
+
+
+def test_lists_have_a_heading_over_each_cell(hub, divide, visitor):
+    divide.enqueue(1)
+    hub.scheduler.add(divide.call(1), every=60)
+    for page in ["/", "/jobs", "/schedules"]:
+        head, row = re.findall(r"(?s)<tr>(.*?)</tr>", visitor.get(page).text)
+        assert len(re.findall("<t[hd][ >]", head)) == row.count("<td") > 3
+
+
 def test_a_large_group_is_paged(hub, divide, visitor):
     job = hub.group(divide.call(n) for n in range(70)).enqueue()
     words = visitor.read("/job", id=job.id, offset=50)

@@ -64,6 +64,12 @@ def test_a_worker_serves_outcomes_durations_and_depths(site):
     assert metrics["taskhub_wait_seconds_count", "default", "mishaps.fail"] == 1
 
 
+def test_a_group_that_fails_with_no_failed_member_is_counted(site, serve):
+    job = site.hub.group([site.hub.call("any")]).enqueue()
+    site.hub.job(job.members()[0].id).cancel()
+    assert scrape(serve(site.hub))["taskhub_failed_groups",] == 1
+
+
 @pytest.mark.parametrize("priority", [-10, 0, 3, 10])
 def test_the_oldest_job_is_found_at_any_priority(site, serve, priority):
     port, began = serve(site.hub), time.monotonic()

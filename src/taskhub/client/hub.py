@@ -6,7 +6,7 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, overload
 
@@ -93,6 +93,11 @@ class Hub(Operations):
         if function is None:
             return lambda function: self._register(function, dict(options))
         return self._register(function, options)
+
+    @property
+    def task_names(self) -> Collection[str]:
+        """Those of the tasks that are registered here."""
+        return self._app.tasks.keys()
 
     def include(self, module: str | ModuleType, **options: Unpack[Options]) -> None:
         """Register a module's own public functions, or those in its `__all__`, as tasks."""

@@ -55,6 +55,24 @@ class JobInfo(Struct, frozen=True, kw_only=True):
     """The size of the group that it waits for, or that failed it."""
 
     @property
+    def title(self) -> str:
+        """Its task's name, or else "(message)" or "(group)"."""
+        return title_of(self.task, self.queue)
+
+    @property
+    def since(self) -> datetime | None:
+        """The time that matters most in its state: when it ended, is due, started or came."""
+        started = self.started_at if self.state is State.RUNNING else None
+        return self.ended_at or self.due_at or started or self.enqueued_at
+
+    @property
+    def took(self) -> float | None:
+        """Seconds from the start of its last attempt to its end."""
+        if self.started_at and self.ended_at and self.ended_at >= self.started_at:
+            return (self.ended_at - self.started_at).total_seconds()
+        return None
+
+    @property
     def last_error(self) -> str | None:
         return None if self.failure is None else str(self.failure)
 
@@ -98,6 +116,10 @@ class JobInfo(Struct, frozen=True, kw_only=True):
             steps=[_outline(step) for step in record.steps or ()],
             members=record.join.size if record.join else None,
         )
+
+
+def title_of(task: str, queue: str) -> str:
+    return task or ("(group)" if queue in ("", steps.CHORES) else "(message)")
 
 
 def _outline(step: Step) -> str:

@@ -155,7 +155,9 @@ class Job(Generic[R]):
         where = "waiting for its group" if record.join else f"on the queue {record.queue!r}"
         hint = "; is a worker serving that queue?" if state is State.QUEUED else ""
         last = f"; its last error was {record.error}" if record.error else ""
-        raise WaitTimeout(f"after {waited:g} s, job {self.id} is still {state} {where}{last}{hint}")
+        raise WaitTimeout(
+            f"after {round(waited or 0, 2):g} s, job {self.id} is still {state} {where}{last}{hint}"
+        )
 
     def _value(self, record: Record) -> R:
         failure = record.error or Failure("Unknown", "no reason was recorded")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from msgspec.structs import astuple
+
 from taskhub.backend import BATCH, ENDED, Counts, Record, State, redact
-from taskhub.client.info import JobInfo
+from taskhub.client.info import JobInfo, title_of
 from taskhub.client.job import Job, describe
 from taskhub.client.twins import twin
 from taskhub.engine import pausing, presence, repair
@@ -21,6 +23,7 @@ from taskhub.rules.steps import CHORES
 from taskhub.rules.units import label, whole
 
 OnProgress = Callable[[int], object]
+Where = Callable[[JobInfo], bool]
 
 _BY_INTEREST = [
     State(name) for name in ("running", "failed", "queued", "scheduled", "cancelled", "succeeded")
@@ -30,8 +33,16 @@ _BY_INTEREST = [
 class Stats(dict[str, Counts]):
     """Counts by queue. A queue without jobs has zeros."""
 
+    failed_groups = 0
+    """Jobs that their groups have failed. They are in no queue."""
+
     def __missing__(self, queue: str) -> Counts:
         return Counts()
+
+    def overall(self, queue: str | None = None) -> Counts:
+        """Those of all queues and the failed groups together, or else of the one queue."""
+        parts = [self[queue]] if queue else [*self.values(), Counts(failed=self.failed_groups)]
+        return Counts(*map(sum, zip(*map(astuple, parts), strict=True)))
 
 
 class Sample(NamedTuple):
@@ -73,7 +84,9 @@ class Operations:
         declared = app.queues() if app.runnable() else []
         counts = dict.fromkeys([*declared, *self.paused()], Counts())
         counts.update(app.connection.backend.counts())
-        return Stats(sorted(item for item in counts.items() if not item[0].startswith("~")))
+        stats = Stats(sorted(item for item in counts.items() if not item[0].startswith("~")))
+        stats.failed_groups = counts.get(CHORES, Counts()).failed if app.has_store else 0
+        return stats
 
     def paused(self) -> frozenset[str]:
         return pausing.paused(self._app.connection, within=0)
@@ -85,25 +98,25 @@ class Operations:
         *,
         task: str | None = None,
         error: str | None = None,
+        where: Where | None = None,
         offset: int = 0,
         limit: int = 50,
     ) -> list[JobInfo]:
         """A page of jobs, queue by queue: waiting ones in line, and ended ones latest first.
 
         Without a state, it goes through all that the backend can list, from running and failed
-        jobs to finished ones. `error` matches any part of the last error. Filtering by `task` or
-        `error` reads through the jobs that it passes over.
+        jobs to finished ones. `task` is a job's `title`, `error` any part of its last error, and
+        `where` a test of its info. These three read through the jobs that they pass over.
         """
-        match = _matcher(task, error)
         offset, limit = whole("offset", offset, least=0), whole("limit", limit)
-        filtered = task is not None or error is not None
+        filtered = (task, error, where) != (None, None, None)
         skip = offset if state and queue and not filtered else 0
         page = BATCH if filtered else min(offset - skip + limit, BATCH)
         records = (
             record
             for name, each in self._lists(queue, state)
             for record in repair.browse(self._app, name, each, skip, page)
-            if match(record)
+            if _matches(task, error, where, each, record)
         )
         return describe(self._app, list(islice(records, offset - skip, offset - skip + limit)))
 
@@ -129,14 +142,11 @@ class Operations:
         ids: Sequence[str] | None = None,
         task: str | None = None,
         error: str | None = None,
-        where: Callable[[JobInfo], bool] | None = None,
+        where: Where | None = None,
         on_progress: OnProgress | None = None,
     ) -> int:
         """Run the failed jobs that match again, a batch at a time, and say how many there were."""
-        named = _matcher(task, error)
-
-        def match(record: Record) -> bool:
-            return named(record) and (where is None or where(JobInfo.of(record, State.FAILED)))
+        match = partial(_matches, task, error, where, State.FAILED)
 
         def each(name: str) -> Iterable[int]:
             act = partial(repair.retry, self._app, name)
@@ -158,12 +168,13 @@ class Operations:
         """Delete the failed, queued or scheduled jobs that match, and say how many there were."""
         if (state := _state(state)) not in (State.FAILED, State.QUEUED, State.SCHEDULED):
             raise Invalid(f"only failed, queued and scheduled jobs can be purged, not {state} ones")
+        match = partial(_matches, task, error, None, state)
 
         def each(name: str) -> Iterable[int]:
             if state is State.QUEUED and task is None and error is None:
                 return repair.purge_ready(self._app, name)
             act = partial(repair.purge, self._app, name, state)
-            return repair.in_bulk(self._app, name, state, _matcher(task, error), act)
+            return repair.in_bulk(self._app, name, state, match, act)
 
         return _total(map(each, self._queues(queue, state)), on_progress)
 
@@ -194,7 +205,7 @@ class Operations:
         if state in (State.SUCCEEDED, State.CANCELLED):
             queues.update(presence.known_queues(self._app.connection))
         # A job that a group has failed is among the chores, which otherwise are not users' jobs.
-        groups = self._app.has_store and state in (State.FAILED, State.SUCCEEDED, State.CANCELLED)
+        groups = self._app.has_store and state in ENDED
         return [*sorted(queues), *([CHORES] if groups else [])]
 
 
@@ -206,18 +217,20 @@ def _state(state: State | str) -> State:
         raise Invalid(f"unknown state {state!r}{hint}") from None
 
 
-def _matcher(task: str | None, error: str | None) -> repair.Match:
-    def match(record: Record) -> bool:
-        return task in (None, record.task) and (error is None or error in str(record.error or ""))
+def _matches(
+    task: str | None, error: str | None, where: Where | None, state: State, record: Record
+) -> bool:
+    return (
+        (task in (None, record.task) or task == title_of(record.task, record.queue))
+        and (error is None or error in str(record.error or ""))
+        and (where is None or where(JobInfo.of(record, state)))
+    )
 
-    return match
 
-
-def _total(queues: Iterator[Iterable[int]], on_progress: OnProgress | None) -> int:
+def _total(queues: Iterable[Iterable[int]], on_progress: OnProgress | None) -> int:
     total = 0
-    for counts in queues:
-        for count in counts:
-            total += count
-            if on_progress:
-                on_progress(count)
+    for count in chain.from_iterable(queues):
+        total += count
+        if on_progress:
+            on_progress(count)
     return total

@@ -27,6 +27,7 @@ F = TypeVar("F", bound=Callable[[Any], Any])
 
 _OPTIONS = NAMES - {"queue", "recursive"}
 _POLL = 1.0
+_DRAIN_WAIT = 0.2
 
 
 class QueueOptions(Options, total=False):
@@ -80,15 +81,14 @@ class Queue:
 
     def drain(self, owner: str | None = None) -> Iterator[Lease]:
         """Yield leases until no message is queued, scheduled or in any holder's hands."""
-        while lease := self._next(owner):
-            yield lease
+        while (lease := self.claim(owner)) or not self._is_drained():
+            if lease := lease or self.claim(owner, wait=_DRAIN_WAIT):
+                yield lease
 
     async def adrain(self, owner: str | None = None) -> AsyncIterator[Lease]:
-        while True:
-            if lease := await self.aclaim(owner) or await self.aclaim(owner, wait=0.1):
+        while (lease := await self.aclaim(owner)) or not await twin(self._is_drained)():
+            if lease := lease or await self.aclaim(owner, wait=_DRAIN_WAIT):
                 yield lease
-            elif await twin(self._is_drained)():
-                return
 
     @overload
     def consumer(self, function: F, /) -> F: ...
@@ -156,12 +156,6 @@ class Queue:
                         Report(failure=failure, final=True), owner, app.connection.clock.now()
                     )
             settle(app, batch.ready + batch.aside)
-
-    def _next(self, owner: str | None) -> Lease | None:
-        lease = self.claim(owner)
-        while lease is None and not self._is_drained():
-            lease = self.claim(owner, wait=0.2)
-        return lease
 
     def _is_drained(self) -> bool:
         # Twice, since a broker that counts its states one by one can miss a message on the move.

@@ -10,17 +10,12 @@ from taskhub.dashboard.selection import Selection
 
 
 def retry(request: Request) -> Response:
-    hub, id, queue = (
-        hub_of(request),
-        request.query_params.get("id", ""),
-        Selection.of(request).queue,
-    )
+    hub, id = hub_of(request), request.query_params.get("id", "")
     if hub.has_store():
         return _to(request, "job", id=id, notice="retried" if hub.job(id).retry() else "not-failed")
     # On a bare broker only a failed job has a page, so there is none to go back to.
-    return _to(
-        request, "failures", notice="retried" if hub.retry(queue, ids=[id]) else "not-failed"
-    )
+    done = hub.retry(Selection.of(request).queue, ids=[id])
+    return _to(request, "failures", notice="retried" if done else "not-failed")
 
 
 def cancel(request: Request) -> Response:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from taskhub import Hub, Invalid, JobInfo, JobNotFound, State, TaskhubError
+from taskhub import Hub, Invalid, Job, JobInfo, JobNotFound, State, TaskhubError
 from taskhub.dashboard import charts, workflow
 from taskhub.dashboard.rendering import hub_of, render
-from taskhub.dashboard.selection import SAMPLE, Selection, by_error, in_order, title
+from taskhub.dashboard.selection import SAMPLE, Selection, by_error, in_order
 from taskhub.dashboard.text import pretty
 
 T = TypeVar("T")
@@ -39,7 +39,8 @@ def overview(request: Request) -> Response:
         request,
         "overview",
         queue=queue,
-        counted=[stats[queue]] if queue else stats.values(),
+        counts=stats.overall(queue),
+        failed_groups=0 if queue else stats.failed_groups,
         page=_page(request, list(queues.items())),
         history=history,
         paused=hub.paused(),
@@ -61,9 +62,9 @@ def jobs(request: Request) -> Response:
         "jobs",
         state=state,
         selection=selection,
-        counted=[stats[selection.queue]] if selection.queue else stats.values(),
+        counts=stats.overall(selection.queue),
         queues={*stats, *(job.queue for job in read), selection.queue},
-        tasks={*map(title, read), selection.task},
+        tasks={*(job.title for job in read), selection.task},
         page=listed and _page(request, in_order(filter(selection.matches, read), State(state))),
         read=None if complete else len(read),
     )
@@ -86,15 +87,16 @@ def job(request: Request) -> Response:
     if not hub.has_store():
         info = _among_failed(hub, id, Selection.of(request).queue)
         return render(request, "job", job=info, tree=workflow.Node(info), result=None, store=False)
-    info, offset = hub.job(id).info(), _offset(request)
-    members = hub.job(id).members(offset, PAGE) if info.members else []
+    handle, offset = hub.job(id), _offset(request)
+    info = handle.info()
+    members = handle.members(offset, PAGE) if info.members else []
     return render(
         request,
         "job",
         job=info,
         tree=workflow.tree(hub, info, members),
         page=Page(members, offset, info.members or 0),
-        result=_result(hub, id) if info.state is State.SUCCEEDED else None,
+        result=_result(handle) if info.state is State.SUCCEEDED else None,
         store=True,
     )
 
@@ -119,9 +121,9 @@ def _among_failed(hub: Hub, id: str, queue: str | None) -> JobInfo:
     )
 
 
-def _result(hub: Hub, id: str) -> str:
+def _result(job: Job[Any]) -> str:
     try:
-        return pretty(hub.job(id).result(timeout=0))
+        return pretty(job.result(timeout=0))
     except TaskhubError as error:  # the rest of the page is still worth showing
         return str(error)
 

@@ -10,7 +10,8 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from taskhub import Hub, State
-from taskhub.dashboard import charts, selection, text
+from taskhub.client import wording
+from taskhub.dashboard import charts, text
 
 _templates = Environment(
     loader=PackageLoader("taskhub.dashboard"),
@@ -19,16 +20,14 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals.update(State=State, charts=charts)
+_templates.globals.update(State=State, charts=charts, count=wording.count)
 _templates.filters.update(
     arguments=text.arguments,
     call=text.call,
-    duration=text.duration,
+    duration=wording.duration,
     number=text.number,
     plain=text.plain,
-    relative=text.relative,
-    since=selection.since,
-    task=selection.title,
+    relative=wording.relative,
 )
 
 

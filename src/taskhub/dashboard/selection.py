@@ -30,7 +30,7 @@ class Selection:
 
     def matches(self, job: JobInfo) -> bool:
         """The queue is not tested here, since the hub reads by queue."""
-        return self.task in (None, title(job)) and self.error in (None, error_of(job))
+        return self.task in (None, job.title) and self.error in (None, error_of(job))
 
 
 @dataclass(frozen=True)
@@ -44,18 +44,8 @@ class FailureGroup:
         return Counter(job.failure.message for job in self.jobs if job.failure).most_common()
 
 
-def title(job: JobInfo) -> str:
-    return job.task or ("(message)" if job.queue else "(group)")
-
-
 def error_of(job: JobInfo) -> str:
     return job.failure.error if job.failure else "Unknown"
-
-
-def since(job: JobInfo) -> datetime | None:
-    """The time that matters most in the job's state."""
-    started = job.started_at if job.state is State.RUNNING else None
-    return job.ended_at or job.due_at or started or job.enqueued_at
 
 
 def in_order(jobs: Iterable[JobInfo], state: State) -> list[JobInfo]:
@@ -63,12 +53,12 @@ def in_order(jobs: Iterable[JobInfo], state: State) -> list[JobInfo]:
     if state is State.QUEUED:
         return list(jobs)
     ended = state not in (State.SCHEDULED, State.RUNNING)
-    return sorted(jobs, key=lambda job: since(job) or _UNKNOWN, reverse=ended)
+    return sorted(jobs, key=lambda job: job.since or _UNKNOWN, reverse=ended)
 
 
 def by_error(jobs: Iterable[JobInfo], queue: str | None) -> list[FailureGroup]:
     """Largest first. Messages do not split a group, since they often hold an argument."""
     groups: dict[Selection, list[JobInfo]] = {}
     for job in jobs:
-        groups.setdefault(Selection(queue, title(job), error_of(job)), []).append(job)
+        groups.setdefault(Selection(queue, job.title, error_of(job)), []).append(job)
     return sorted((FailureGroup(*item) for item in groups.items()), key=lambda g: -len(g.jobs))

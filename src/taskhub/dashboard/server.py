@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from ipaddress import ip_address
 
 import uvicorn
@@ -20,10 +20,12 @@ def serve(
     read_only: bool = False,
     password: str | None = None,
     hosts: Collection[str] = (),
+    on_ready: Callable[[str], object] | None = None,
 ) -> None:
     """Serve until interrupted. Any address but a loopback one needs a `password`.
 
-    On loopback it answers only to loopback's names, and to those in `hosts`.
+    On loopback it answers only to loopback's names, and to those in `hosts`. Once it listens, it
+    prints its URL, or gives it to `on_ready`.
     """
     try:
         family, *_, address = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0]
@@ -46,6 +48,10 @@ def serve(
     )
     with listener:
         name = f"[{host}]" if ":" in host else host
-        print(f"The dashboard is at http://{name}:{listener.getsockname()[1]}/", flush=True)
+        (on_ready or _announce)(f"http://{name}:{listener.getsockname()[1]}/")
         config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=2)
         uvicorn.Server(config).run([listener])
+
+
+def _announce(url: str) -> None:
+    print(f"The dashboard is at {url}", flush=True)

@@ -117,7 +117,8 @@ class _Queues(Collector):
         ages = GaugeMetricFamily(
             "taskhub_oldest_job_seconds", "The longest wait of a ready job.", labels=["queue"]
         )
-        for queue, counts in self._hub.stats().items():
+        stats = self._hub.stats()
+        for queue, counts in stats.items():
             label = queue if self._names.admit(queue) else OTHER
             for state in _STATES:
                 depths[label, state] = depths.get((label, state), 0) + getattr(counts, state)
@@ -127,7 +128,8 @@ class _Queues(Collector):
         jobs = GaugeMetricFamily("taskhub_jobs", "Jobs in the backend.", labels=["queue", "state"])
         for labels, depth in depths.items():
             jobs.add_metric(labels, depth)
-        return [jobs, ages]
+        groups = GaugeMetricFamily("taskhub_failed_groups", "Failed groups.", stats.failed_groups)
+        return [jobs, groups, ages]
 
 
 def _longest_wait(hub: Hub, queue: str, queued: int) -> float:
