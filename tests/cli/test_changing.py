@@ -90,6 +90,27 @@ def test_retry_in_bulk_needs_a_filter_or_all(sh, shop):
     assert "Retried 2 jobs." in shown
 
 
+def test_a_failed_group_is_counted_found_and_retried(sh, shop):
+    group = shop.hub.group([shop.divide.call(1, 0)]).enqueue()
+    shop.hub.run_pending()
+    assert sh("stats").out.splitlines()[-1].split() == ["(groups)", "0", "0", "0", "1", "1"]
+    assert sh("jobs", "-s", "failed", "--task", "(group)", "--ids").out.split() == [group.id]
+    member = group.members()[0].id
+    for words, retried in [([group.id], 1), (["--task=(group)"], 1), ([group.id, member], 2)]:
+        assert sh("retry", *words, "--json").json == {"retried": retried}
+        assert [group.status(), group.members()[0].state] == ["running", "queued"]
+        shop.hub.run_pending()
+
+
+def test_purge_reaches_a_failed_group_that_has_no_failed_member(sh, shop, monkeypatch):
+    group = shop.hub.group([shop.divide.call(1, 1)]).enqueue()
+    sh("cancel", group.members()[0].id)
+    monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
+    ran = sh("purge")
+    assert "Delete 1 failed job in all queues" in ran.err
+    assert ran.out == "Deleted 1 failed job.\n"
+
+
 def test_cancel(sh, shop):
     job = shop.divide.enqueue(1, 1)
     assert sh("cancel", job.id, "--json").json == {"cancelled": 1}

@@ -8,7 +8,9 @@ from datetime import date
 import pytest
 
 from entry_points import declare
-from taskhub.cli.logs import unseen
+from servers.redis import Redis
+from taskhub import Hub
+from taskhub.cli.jobs import unseen
 
 NASTY = "\x1b]0;title\x07\x1b[2J\x9b31m [bold]x[/nope] :smile:\r"
 
@@ -35,6 +37,23 @@ def test_stats_watches_until_interrupted(sh, shop):
     sh.until(lambda: json.loads(watch.stdout.readline())["default"]["queued"] == 2)
     watch.send_signal(2)
     assert watch.wait() == 130
+
+
+def test_watching_and_following_wait_out_an_outage(sh):
+    with Redis(aof=True) as server, Hub(server.url) as hub:
+        job = hub.call("shop.divide", [1, 2]).enqueue()
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        logs = sh.start("logs", "-f", job.id, "--url", server.url, **pipes)
+        watch = sh.start("stats", "--until-idle", "--interval=0.05", "--url", server.url, **pipes)
+        assert "QUEUE" in watch.stdout.readline()
+        server.kill()
+        for process in (logs, watch):
+            assert "trying again until it is back" in process.stderr.readline()
+        server.start()
+        sh.run("worker", "shop", "--processes=1", "--burst", "--url", server.url)
+        assert logs.communicate() == ("dividing 1 by 2\n", "taskhub: the backend is back\n")
+        assert watch.communicate()[1] == "taskhub: the backend is back\n"
+        assert (logs.returncode, watch.returncode) == (0, 0)
 
 
 def test_jobs_pages_through_every_state_and_filters(sh, shop):
@@ -75,6 +94,12 @@ def test_show_has_the_result_and_a_groups_members(sh, shop):
     assert "Members (2 of 2)" in sh("show", group.id).out
     member = sh("show", group.id, "--json").json["member_jobs"][0]
     assert f"member of  {group.id}" in sh("show", member["id"]).out
+
+
+def test_a_group_that_has_succeeded_is_listed_as_a_group(sh, shop):
+    shop.hub.group([shop.divide.call(1, 1)]).enqueue()
+    shop.hub.run_pending()
+    assert "succeeded  (group)" in sh("jobs").out
 
 
 def test_a_running_job_can_be_followed(sh, shop):

@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import socket
+import subprocess
 from contextlib import suppress
 from urllib.error import URLError
 from urllib.request import ProxyHandler, build_opener
@@ -142,6 +143,13 @@ def test_the_dashboard_is_served(sh, hub):
     hub.queue("parcels").put(1)
     sh.start("dashboard", f"--port={port}", "--read-only")
     assert "parcels" in sh.until(lambda: page(port, "/"))
+
+
+def test_the_dashboard_gives_its_url_as_json(sh, hub):
+    port = free_port()
+    hub.stats()
+    dashboard = sh.start("dashboard", f"--port={port}", "--json", stdout=subprocess.PIPE)
+    assert json.loads(dashboard.stdout.readline()) == {"url": f"http://{HOST}:{port}/"}
 
 
 def test_a_port_in_use_is_a_short_message(sh, hub):

@@ -6,44 +6,36 @@ import importlib
 import sys
 
 import click
+from click.shell_completion import shell_complete
 
 from taskhub.cli.exits import explain
+from taskhub.rules.options import suggestion
 
-_MODULES = {
-    "worker": "worker",
-    "stats": "stats",
-    "jobs": "jobs",
-    "show": "show",
-    "logs": "logs",
-    "enqueue": "enqueue",
-    "retry": "repair",
-    "cancel": "repair",
-    "purge": "repair",
-    "pause": "pausing",
-    "resume": "pausing",
-    "schedules": "listings",
-    "workers": "listings",
-    "backends": "listings",
-    "health": "health",
-    "dashboard": "dashboard",
-    "completion": "completion",
+_COMMANDS = {
+    "worker": ["worker"],
+    "stats": ["stats"],
+    "jobs": ["jobs", "show", "logs"],
+    "enqueue": ["enqueue"],
+    "repair": ["retry", "cancel", "purge", "pause", "resume"],
+    "listings": ["schedules", "workers", "backends"],
+    "health": ["health"],
+    "dashboard": ["dashboard"],
 }
+_MODULES = {name: module for module, names in _COMMANDS.items() for name in names}
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
+        return [*_MODULES, *self.commands]
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         if name in _MODULES:
             module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
             command: click.Command = getattr(module, name)
             return command
-        if not ctx.resilient_parsing:  # which is on while the shell completes
-            from taskhub.rules.options import suggestion
-
-            ctx.fail(f"unknown command {name!r}{suggestion(name, _MODULES)}")
-        return None
+        if name not in self.commands and not ctx.resilient_parsing:  # on while a shell completes
+            ctx.fail(f"unknown command {name!r}{suggestion(name, self.list_commands(ctx))}")
+        return self.commands.get(name)
 
 
 @click.group(
@@ -58,6 +50,16 @@ def taskhub(context: click.Context) -> None:
     """A job queue with one meaning on SQLite, Redis, MongoDB and RabbitMQ."""
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
+
+
+@taskhub.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> int:
+    """Write a shell's completion script.
+
+    For example, in ~/.bashrc: eval "$(taskhub completion bash)"
+    """
+    return shell_complete(taskhub, {}, "taskhub", "_TASKHUB_COMPLETE", f"{shell}_source")
 
 
 def main() -> None:

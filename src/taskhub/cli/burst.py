@@ -12,7 +12,8 @@ from rich.progress import Progress
 
 from taskhub import Hub, TaskhubError
 from taskhub.cli import screen
-from taskhub.cli.output import count, note, span
+from taskhub.cli.output import note
+from taskhub.client.wording import count, duration
 from taskhub.worker.coordinator import Coordinator
 
 
@@ -32,7 +33,7 @@ def showing_progress(hub: Hub, pools: Sequence[Coordinator]) -> Iterator[None]:
     succeeded = sum(pool.status.succeeded for pool in pools)
     failed = sum(pool.status.failed for pool in pools)
     summary = f"{count(succeeded, 'job')} succeeded and {count(failed, 'attempt')} failed"
-    note(f"{summary} in {span(time.monotonic() - began)}.{' See: taskhub jobs' * bool(failed)}")
+    note(f"{summary} in {duration(time.monotonic() - began)}.{' See: taskhub jobs' * bool(failed)}")
 
 
 @contextmanager

@@ -1,20 +1,23 @@
-"""The options that commands share, and the hub that they point at."""
+"""The options that commands share, and reaching the hub that they point at."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, redirect_stdout
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
-from taskhub import ConfigError, Hub, Store
+from taskhub import ConfigError, Hub, JobInfo, State, Store, Unavailable, Unsupported
 from taskhub.backend import redact
+from taskhub.cli.output import note
 from taskhub.plugins import open_backend
 from taskhub.worker.loading import load_hub
 
+T = TypeVar("T")
 Function = Callable[..., Any]
 Decorator = Callable[[Function], Function]
 
@@ -59,7 +62,8 @@ filters = options(
 
 def open_hub(app: str | None, url: str | None, store: str | None, namespace: str | None) -> Hub:
     """The app's hub, or else the environment's, with whatever is given here overriding it."""
-    hub = load_hub(app) if app else Hub(namespace=namespace)
+    with redirect_stdout(sys.stderr):  # what an app prints on import is not the answer
+        hub = load_hub(app) if app else Hub(namespace=namespace)
     own = hub._app
     own.bind(url or own.url, own.store if store is None else store, namespace or own.namespace)
     return hub
@@ -77,9 +81,7 @@ def with_hub(create: bool = False) -> Decorator:
         def run(
             app: str | None, url: str | None, store: str | None, namespace: str | None, **rest: Any
         ) -> Any:
-            with redirect_stdout(sys.stderr):  # what an app prints on import is not the answer
-                hub = open_hub(app, url, store, namespace)
-            with hub:
+            with open_hub(app, url, store, namespace) as hub:
                 if not create:
                     _need_existing(hub)
                 return command(hub, **rest)
@@ -93,6 +95,35 @@ def address(hub: Hub) -> str:
     """The backend's URL, the same from any directory. Finding it out connects to nothing."""
     with closing(open_backend(hub._app.url, hub.namespace)) as backend:
         return redact(backend.address())
+
+
+def find(hub: Hub, ids: Sequence[str]) -> list[JobInfo]:
+    """Each of the jobs once, or else an error for the first that is missing."""
+    missing = dict.fromkeys(ids, True)
+    if hub.has_store():
+        return [hub.job(id).info() for id in missing]
+    found = hub.jobs(State.FAILED, where=lambda job: missing.pop(job.id, False), limit=len(missing))
+    for id in missing:
+        raise Unsupported.without_store(f"no failed job is {id!r}; finding any other")
+    return found
+
+
+def polling(read: Callable[[], T], interval: float) -> Iterator[T]:
+    """Read again and again. An outage is waited out, with a remark as it begins and ends."""
+    down = False
+    while True:
+        try:
+            value = read()
+        except Unavailable as error:
+            if not down:
+                note(f"taskhub: {error}; trying again until it is back")
+            down = True
+        else:
+            if down:
+                note("taskhub: the backend is back")
+            down = False
+            yield value
+        time.sleep(interval)
 
 
 def _need_existing(hub: Hub) -> None:

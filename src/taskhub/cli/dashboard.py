@@ -8,7 +8,8 @@ import click
 
 from taskhub import Hub
 from taskhub.cli.common import with_hub
-from taskhub.cli.extras import needing
+from taskhub.cli.exits import needing
+from taskhub.cli.output import emit
 
 
 @click.command()
@@ -25,4 +26,5 @@ def dashboard(hub: Hub, host: str, port: int, read_only: bool, as_json: bool) ->
     with needing("dashboard"):
         from taskhub.dashboard import serve
 
-        serve(hub, host=host, port=port, read_only=read_only, password=password)
+    on_ready = (lambda url: emit({"url": url})) if as_json else None
+    serve(hub, host, port, read_only=read_only, password=password, on_ready=on_ready)

@@ -18,11 +18,13 @@ _TAG = "tag:yaml.org,2002:"
 
 
 def read(path: Path) -> object:
-    parse = {".yml": _yaml, ".yaml": _yaml, ".toml": _toml}.get(path.suffix.lower())
-    if parse is None:
+    if (suffix := path.suffix.lower()) not in (".yml", ".yaml", ".toml"):
         raise Invalid("the name must end in .yml, .yaml or .toml")
     try:
-        return parse(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        if suffix == ".toml":
+            return _as_text(tomllib.loads(text, parse_float=str))
+        return yaml.load(text, _Loader)
     except OSError as error:
         raise Invalid(error.strerror) from None
     except UnicodeError:
@@ -49,14 +51,6 @@ class _Loader(yaml.SafeLoader):
 
 for _kind in ("bool", "int", "float", "timestamp", "binary", "value"):
     _Loader.add_constructor(_TAG + _kind, yaml.SafeLoader.yaml_constructors[f"{_TAG}str"])
-
-
-def _yaml(text: str) -> object:
-    return yaml.load(text, _Loader)
-
-
-def _toml(text: str) -> object:
-    return _as_text(tomllib.loads(text, parse_float=str))
 
 
 def _as_text(value: object) -> object:

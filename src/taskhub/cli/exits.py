@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 import click
@@ -51,6 +53,17 @@ def explain(error: Exception) -> Exit:
     # Any message may quote a URL, such as one that was typed in the wrong place.
     note("taskhub: " + re.sub(r"[\w+.-]*://\S+", lambda url: redact(url[0]), _message(error, code)))
     return code
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """For importing a part of taskhub whose dependencies are optional."""
+    try:
+        yield
+    except ImportError as error:
+        raise errors.ConfigError(
+            f"this needs taskhub's extra {extra!r} (in a clone: pip install '.[{extra}]'): {error}"
+        ) from None
 
 
 def _message(error: Exception, code: Exit) -> str:

@@ -1,18 +1,25 @@
-"""`taskhub jobs`."""
+"""`taskhub jobs`, `show` and `logs`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
+from msgspec.structs import asdict
 from rich.text import Text
 
-from taskhub import Hub, JobInfo, State
+from taskhub import Hub, Invalid, JobInfo, JobNotFound, State
+from taskhub.backend import ENDED
 from taskhub.cli import screen
-from taskhub.cli.common import filters, with_hub
-from taskhub.cli.finding import as_data
-from taskhub.cli.output import emit, note, say
+from taskhub.cli.common import filters, find, polling, with_hub
+from taskhub.cli.output import emit, note, say, to_json
+from taskhub.client.wording import count, duration, each_argument
+
+_MEMBERS = 20
+_LOG_LINES = 10
+_VALUE = 2000
+_POLL = 0.25
 
 
 @click.command()
@@ -31,11 +38,11 @@ def jobs(
     found = hub.jobs(state, offset=offset, limit=limit + 1, **wanted)
     page = found[:limit]
     if as_json:
-        emit([info.id if ids else as_data(info) for info in page])
+        emit([info.id if ids else _as_data(info) for info in page])
     elif ids:
         say("".join(f"{info.id}\n" for info in page), end="")
     elif page:
-        screen.draw(job_table(page))
+        screen.draw(_table(page))
     else:
         note(f"No {state or 'such'} jobs." if state or any(wanted.values()) else "No jobs.")
     if len(found) > limit:
@@ -44,19 +51,119 @@ def jobs(
         note("This backend can list only failed jobs; with --store, it lists the others too.")
 
 
-def job_table(infos: Sequence[JobInfo]) -> Text:
+@click.command()
+@click.argument("id")
+@with_hub()
+def show(hub: Hub, id: str, as_json: bool) -> None:
+    """Show a job's arguments, attempts, traceback and workflow."""
+    [info] = find(hub, [id])
+    members = hub.job(id).members(limit=_MEMBERS) if info.members else []
+    outcome = _outcome(hub, info)
+    if as_json:
+        emit(_as_data(info) | outcome | {"log": info.log, "member_jobs": [*map(_as_data, members)]})
+        return
+    for name, fact in _facts(info, outcome):
+        if fact:
+            shown = fact if isinstance(fact, Text) else screen.text(fact, most=_VALUE)
+            screen.draw(Text.assemble((f"{name:<10} ", "bold"), shown))
+    if members:
+        _section(f"Members ({len(members)} of {info.members:,})", _table(members))
+    if lines := info.log.rstrip("\n").split("\n") if info.log else []:
+        more = f" (the last {_LOG_LINES} lines; taskhub logs has all)" * (len(lines) > _LOG_LINES)
+        _section(f"Log{more}", screen.text("\n".join(lines[-_LOG_LINES:])))
+    if info.traceback:
+        trace = screen.text(info.traceback.rstrip())
+        trace.highlight_regex(r"(?m)^  File .*", "dim")
+        _section("Traceback", trace)
+
+
+@click.command()
+@click.argument("id")
+@click.option("-f", "--follow", is_flag=True, help="Keep writing until the job has ended.")
+@with_hub()
+def logs(hub: Hub, id: str, follow: bool, as_json: bool) -> None:
+    """Write what a job has printed and logged."""
+    seen = ""
+    for [info] in polling(lambda: find(hub, [id]), _POLL) if follow else [find(hub, [id])]:
+        news, seen = unseen(seen, info.log), info.log
+        last = not follow or info.state in ENDED
+        if not as_json:
+            say(news, end="")
+        elif news or last:
+            emit({"id": id, "state": info.state, "log": news})
+        if last:
+            return
+
+
+def unseen(seen: str, log: str) -> str:
+    """A long log loses its start as it grows, so find where the old one's end is in the new."""
+    start = 0
+    while not log.startswith(seen[start:]):
+        start = seen.find(log[:32], start + 1)
+        if start < 0:
+            return log
+    return log[len(seen) - start :]
+
+
+def _as_data(info: JobInfo) -> dict[str, Any]:
+    args, kwargs = info.arguments()
+    fields = asdict(info)
+    for name in ("body", "log", "failure"):
+        del fields[name]
+    return fields | {
+        "args": args,
+        "kwargs": kwargs,
+        "progress": info.progress and info.progress._asdict(),
+        "last_error": info.last_error,
+        "traceback": info.traceback,
+    }
+
+
+def _table(infos: Sequence[JobInfo]) -> Text:
     return screen.table(["id", "state", "task", "queue", "when"], [_row(info) for info in infos])
 
 
 def _row(info: JobInfo) -> list[screen.Cell]:
-    began = info.started_at if info.state is State.RUNNING else info.enqueued_at
     row: list[screen.Cell] = [
         info.id,
         screen.text(info.state, screen.COLOURS[info.state]),
-        info.task or ("(message)" if info.members is None else "(group)"),
+        info.title,
         info.queue or "-",
-        screen.text(screen.ago(info.due_at or info.ended_at or began), "dim"),
+        screen.ago(info.since),
     ]
     if info.last_error and info.state is not State.SUCCEEDED:
         row.append(screen.line(info.last_error, "red" if info.state is State.FAILED else "dim"))
     return row
+
+
+def _outcome(hub: Hub, info: JobInfo) -> dict[str, Any]:
+    try:
+        return {"result": hub.job(info.id).result(0)} if info.state is State.SUCCEEDED else {}
+    except (Invalid, JobNotFound) as error:  # the rest is still worth seeing
+        return {"result_error": str(error)}
+
+
+def _facts(info: JobInfo, outcome: dict[str, Any]) -> Iterator[tuple[str, screen.Cell | None]]:
+    crashes = f", and {count(info.crashes, 'crashed run')}" * bool(info.crashes)
+    yield "id", info.id
+    yield "state", screen.text(info.state, screen.COLOURS[info.state])
+    yield "task", info.task
+    yield "arguments" if info.task else "message", ", ".join(each_argument(info, to_json))
+    yield "headers", to_json(info.headers) if info.headers else None
+    yield "queue", info.queue and f"{info.queue}, at priority {info.priority}"
+    yield "attempts", f"{info.attempts}{crashes}"
+    yield "progress", info.progress and f"{info.progress.fraction:.0%} {info.progress.message}"
+    yield "worker", info.worker
+    for name in ("enqueued", "due", "started", "ended"):
+        if moment := getattr(info, f"{name}_at"):
+            yield name, Text.assemble(screen.clock(moment), "  ", screen.ago(moment))
+    yield "took", None if info.took is None else duration(info.took)
+    yield "member of", info.group
+    yield "to follow", ", ".join(info.steps)
+    yield "result", to_json(outcome["result"]) if "result" in outcome else None
+    yield "result", outcome.get("result_error")
+    yield "last error", info.last_error and screen.line(info.last_error, "red", _VALUE)
+
+
+def _section(title: str, body: Text) -> None:
+    screen.draw(Text.assemble("\n", (title, "bold underline"), "\n", body))

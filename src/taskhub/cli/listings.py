@@ -10,7 +10,8 @@ import click
 from taskhub import Hub, Schedule, WorkerInfo, plugins
 from taskhub.cli import screen
 from taskhub.cli.common import common, with_hub
-from taskhub.cli.output import answer, emit, note, span
+from taskhub.cli.output import answer, emit, note
+from taskhub.client.wording import duration
 from taskhub.errors import JobNotFound
 
 T = TypeVar("T")
@@ -76,9 +77,12 @@ def _worker(worker: WorkerInfo) -> Row:
         ",".join(worker.queues),
         str(worker.processes),
         str(worker.threads),
-        screen.text(screen.ago(worker.started), "dim"),
-        screen.text(screen.ago(worker.seen), "dim"),
-        *(f"{job.id} {job.task or job.queue} for {span(job.seconds)}" for job in worker.running),
+        screen.ago(worker.started),
+        screen.ago(worker.seen),
+        *(
+            f"{job.id} {job.task or job.queue} for {duration(job.seconds)}"
+            for job in worker.running
+        ),
     ]
 
 

@@ -37,17 +37,5 @@ def to_json(value: object) -> str:
     return re.sub(r"[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def span(seconds: float) -> str:
-    """A length of time, in the largest unit that it has two of."""
-    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f} {unit}"
-    return f"{round(seconds, 2 if seconds < 1 else 1 if seconds < 10 else 0):g} s"
-
-
 def _plain(value: Any) -> object:
     return value.model_dump(mode="json") if hasattr(value, "model_dump") else repr(value)

@@ -1,4 +1,4 @@
-"""`taskhub retry`, `cancel` and `purge`."""
+"""`taskhub retry`, `cancel`, `purge`, `pause` and `resume`."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ from typing import Any
 import click
 
 from taskhub import Hub, JobInfo, State
-from taskhub.backend import group_by
 from taskhub.cli import screen
-from taskhub.cli.common import address, filters, with_hub
+from taskhub.cli.common import address, filters, find, with_hub
 from taskhub.cli.exits import Exit
-from taskhub.cli.finding import find
-from taskhub.cli.output import answer, count, note
+from taskhub.cli.output import answer, note
+from taskhub.client.wording import count
 
 
 @click.command()
@@ -30,7 +29,7 @@ def retry(hub: Hub, ids: Sequence[str], everything: bool, as_json: bool, **wante
     if ids:
         done = _retry_these(hub, find(hub, ids))
     else:
-        total = None if _is_selective(wanted) else _count(hub, State.FAILED, wanted["queue"])
+        total = None if _is_selective(wanted) else hub.stats().overall(wanted["queue"]).failed
         done = _in_bulk("Retrying", total, partial(hub.retry, **wanted))
     answer(as_json, {"retried": done}, f"Retried {count(done, 'job')}.")
     return Exit.NO if done < len(set(ids)) else Exit.OK
@@ -64,7 +63,7 @@ def cancel(hub: Hub, ids: Sequence[str], as_json: bool) -> Exit:
 @with_hub()
 def purge(hub: Hub, state: str, yes: bool, as_json: bool, **wanted: Any) -> None:
     """Delete failed or waiting jobs for good, after asking."""
-    total, selective = _count(hub, state, wanted["queue"]), _is_selective(wanted)
+    total, selective = getattr(hub.stats().overall(wanted["queue"]), state), _is_selective(wanted)
     if not yes:
         where = f"the queue {wanted['queue']!r}" if wanted["queue"] else "all queues"
         which = f"{'those that match among ' * selective}{count(total, f'{state} job')}"
@@ -75,15 +74,38 @@ def purge(hub: Hub, state: str, yes: bool, as_json: bool, **wanted: Any) -> None
     answer(as_json, {"purged": done}, f"Deleted {count(done, f'{state} job')}.")
 
 
+@click.command()
+@click.argument("queues", nargs=-1, required=True)
+@with_hub(create=True)
+def pause(hub: Hub, queues: Sequence[str], as_json: bool) -> None:
+    """Stop workers from starting these queues' jobs."""
+    known = hub.stats()
+    for name in queues:
+        hub.queue(name).pause()
+        if name not in known:
+            note(f"The queue {name!r} has no jobs at {address(hub)} now.")
+    answer(as_json, {"paused": queues}, f"Paused {', '.join(queues)}.")
+
+
+@click.command()
+@click.argument("queues", nargs=-1, required=True)
+@with_hub()
+def resume(hub: Hub, queues: Sequence[str], as_json: bool) -> None:
+    """Let workers start these queues' jobs again."""
+    paused = hub.paused()
+    for name in queues:
+        hub.queue(name).resume()
+        if name not in paused:
+            note(f"The queue {name!r} was not paused.")
+    answer(as_json, {"resumed": queues}, f"Resumed {', '.join(queues)}.")
+
+
 def _retry_these(hub: Hub, infos: list[JobInfo]) -> int:
-    failed = [info for info in infos if info.state is State.FAILED]
+    failed = [info.id for info in infos if info.state is State.FAILED]
     for info in infos:
         if info.state is not State.FAILED:
             note(f"Job {info.id} is {info.state}, and only a failed job can be retried.")
-    done = sum(
-        hub.retry(queue or None, ids=[info.id for info in part])
-        for queue, part in group_by(failed, lambda info: info.queue).items()
-    )
+    done = hub.retry(ids=failed)
     if left := len(failed) - done:
         note(f"Left {count(left, 'job')}: just retried by someone else, or a unique job's double.")
     return done
@@ -92,11 +114,6 @@ def _retry_these(hub: Hub, infos: list[JobInfo]) -> int:
 def _is_selective(wanted: dict[str, str | None]) -> bool:
     """Whether counts overstate the jobs that match."""
     return bool(wanted["task"] or wanted["error"])
-
-
-def _count(hub: Hub, state: str, queue: str | None) -> int:
-    stats = hub.stats()
-    return sum(getattr(stats[name], state) for name in ([queue] if queue else stats))
 
 
 def _in_bulk(title: str, total: int | None, act: Callable[..., int]) -> int:

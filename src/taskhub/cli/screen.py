@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import IO, TYPE_CHECKING
 
 from rich.console import Console
 from rich.text import Text
 
 from taskhub import State
-from taskhub.cli.output import span
+from taskhub.client.wording import relative
 from taskhub.worker.logs import inert
 
 if TYPE_CHECKING:
@@ -31,15 +31,16 @@ COLOURS = {
 Cell = Text | str
 
 
-def text(content: object, style: str = "") -> Text:
-    return Text(inert(str(content)), style)
+def text(content: object, style: str = "", most: int | None = None) -> Text:
+    shown = Text(inert(str(content)), style)
+    if most:
+        shown.truncate(most, overflow="ellipsis")
+    return shown
 
 
 def line(content: object, style: str = "", most: int = 300) -> Text:
     """Any text, made fit for a table."""
-    squeezed = text(" ".join(inert(str(content)).split()), style)
-    squeezed.truncate(most, overflow="ellipsis")
-    return squeezed
+    return text(" ".join(inert(str(content)).split()), style, most)
 
 
 def table(head: Sequence[str], rows: Sequence[Sequence[Cell]], right: Collection[int] = ()) -> Text:
@@ -69,11 +70,8 @@ def draw(content: Text) -> None:
     console.print(content, soft_wrap=True)
 
 
-def ago(moment: datetime | None) -> str:
-    if moment is None:
-        return "-"
-    seconds = round((datetime.now(UTC) - moment).total_seconds())
-    return f"{span(seconds)} ago" if seconds >= 0 else f"in {span(-seconds)}"
+def ago(moment: datetime | None) -> Text:
+    return text(relative(moment) if moment else "-", "dim")
 
 
 def clock(moment: datetime) -> str:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import click
 from msgspec.structs import asdict
+from rich.live import Live
 from rich.text import Text
 
 from taskhub import Counts, Hub, State
 from taskhub.cli import screen
-from taskhub.cli.common import with_hub
+from taskhub.cli.common import polling, with_hub
 from taskhub.cli.output import emit
+from taskhub.client.operations import Stats
 
-Reading = dict[str, dict[str, Any]]
+Reading = tuple[Stats, frozenset[str]]
+"""The counts, and the paused queues."""
 
 _STATES = [State(name) for name in Counts.__struct_fields__]
 
@@ -32,51 +34,50 @@ def stats(hub: Hub, watch: bool, until_idle: bool, interval: float, as_json: boo
     watch |= until_idle
     readings = _watch(hub, interval, until_idle) if watch else [_read(hub)]
     if as_json:
-        for reading in readings:
-            emit(reading)
+        for counts, paused in readings:
+            emit(
+                {
+                    queue: asdict(each) | {"total": each.total, "paused": queue in paused}
+                    for queue, each in counts.items()
+                }
+            )
     elif watch and screen.console.is_terminal:
-        from rich.live import Live
-
         with Live(console=screen.console, auto_refresh=False) as live:
             for reading in readings:
                 footer = screen.text(f"{time.strftime('%X')}  {hub.location}", "dim")
-                live.update(Text("\n\n").join([_table(hub, reading), footer]), refresh=True)
+                live.update(Text("\n\n").join([_table(hub, *reading), footer]), refresh=True)
     else:
         for reading in readings:
-            screen.draw(_table(hub, reading))
+            screen.draw(_table(hub, *reading))
 
 
 def _read(hub: Hub) -> Reading:
-    paused = hub.paused()
-    return {
-        queue: asdict(counts) | {"total": counts.total, "paused": queue in paused}
-        for queue, counts in hub.stats().items()
-    }
+    return hub.stats(), hub.paused()
 
 
 def _watch(hub: Hub, interval: float, until_idle: bool) -> Iterator[Reading]:
     was_idle = False
-    while True:
-        yield (reading := _read(hub))
-        idle = until_idle and all(row["total"] == row["failed"] for row in reading.values())
+    for counts, paused in polling(lambda: _read(hub), interval):
+        yield counts, paused
+        idle = until_idle and all(each.total == each.failed for each in counts.values())
         # Twice, since a broker that counts its states one by one can miss a job on the move.
         if idle and was_idle:
             return
         was_idle = idle
-        time.sleep(interval)
 
 
-def _table(hub: Hub, reading: Reading) -> Text:
-    if not reading:
-        return screen.text(f"No job is waiting, running or failed in namespace {hub.namespace}.")
+def _table(hub: Hub, counts: Stats, paused: frozenset[str]) -> Text:
+    groups = [("(groups)", Counts(failed=counts.failed_groups))] if counts.failed_groups else []
     rows = [
         [
-            screen.line(queue) + screen.text(" (paused)" * row["paused"], "bold yellow"),
-            *(_number(row[state], screen.COLOURS[state]) for state in _STATES),
-            _number(row["total"], "bold"),
+            screen.line(queue) + screen.text(" (paused)" * (queue in paused), "bold yellow"),
+            *(_number(getattr(each, state), screen.COLOURS[state]) for state in _STATES),
+            _number(each.total, "bold"),
         ]
-        for queue, row in reading.items()
+        for queue, each in [*counts.items(), *groups]
     ]
+    if not rows:
+        return screen.text(f"No job is waiting, running or failed in namespace {hub.namespace}.")
     return screen.table(["queue", *_STATES, "total"], rows, right=range(1, 6))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import shlex
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,17 +13,21 @@ from typing import Any
 import click
 
 from taskhub import Hub, Invalid
-from taskhub.cli import config, pulse, settings
+from taskhub.cli import config, health, settings
 from taskhub.cli.common import common, open_hub
-from taskhub.cli.extras import needing
+from taskhub.cli.exits import needing
+from taskhub.cli.output import note
+from taskhub.engine.app import App
 from taskhub.worker.coordinator import Coordinator
 from taskhub.worker.fleet import Fleet
-from taskhub.worker.loading import load, load_hub
+from taskhub.worker.loading import load, load_app
 from taskhub.worker.logs import LogStyle
 from taskhub.worker.pool import Pool
 from taskhub.worker.wire import Source
 
 _FLAGS = config.POOL | config.PROCESS
+_RELOAD_GRACE = 10
+"""Seconds that running jobs have to end. Jobs cut short by a kill return when their leases do."""
 
 
 @click.command()
@@ -48,25 +53,22 @@ def worker(target: str | None, path: Path | None, burst: bool, reload: bool, **r
     if "app" not in chosen:
         raise click.UsageError("name the app, as in app:hub, here or as `app` in a config file")
     if reload:
-        from taskhub.cli.reload import run_reloading
-
-        run_reloading(chosen["app"], path)
+        _run_reloading(chosen["app"], path)
         return
 
     # This process imports the app too, and the app may need them for that.
     os.environ.update(file.get("env", {}) | flags.get("env", {}))
-    with _hub(chosen, {key: f"{path}: {key}" for key in file.keys() - flags.keys()}) as hub:
+    places = {key: f"{path}: {key}" for key in file.keys() - flags.keys()}
+    with settings.blaming(places.get("app")):
+        app = load_app(chosen["app"])
+    with _hub(chosen, places) as hub:
         source = Source(chosen["app"], chosen.get("middleware", []))
         logs = LogStyle(chosen.get("log_level", "INFO"), chosen.get("json_logs", False))
-        pools = [_pool(hub, options, path) for options in config.pool_options(file, flags)]
-        _run(
-            hub, [Coordinator(hub._app, pool, source, logs) for pool in pools], chosen, logs, burst
-        )
+        pools = [_pool(app, options, path) for options in config.pool_options(file, flags)]
+        _run(hub, [Coordinator(app, pool, source, logs) for pool in pools], chosen, logs, burst)
 
 
 def _hub(chosen: dict[str, Any], places: dict[str, str]) -> Hub:
-    with settings.blaming(places.get("app")):
-        load_hub(chosen["app"])
     with settings.blaming(places.get("namespace")):
         hub = open_hub(*map(chosen.get, config.HUB))
     for key, add in (("middleware", hub.middleware), ("reporters", hub.on_event)):
@@ -78,13 +80,13 @@ def _hub(chosen: dict[str, Any], places: dict[str, str]) -> Hub:
     return hub
 
 
-def _pool(hub: Hub, options: dict[str, Any], path: Path | None) -> Pool:
+def _pool(app: App, options: dict[str, Any], path: Path | None) -> Pool:
     with settings.blaming(path):
         if "retry_on" in options:
             with settings.blaming("retry_on"):
                 names = [n if ":" in n else f"builtins:{n}" for n in options["retry_on"]]
                 options["retry_on"] = tuple(map(load, names))
-        return Pool.of(hub._app, options)
+        return Pool.of(app, options)
 
 
 def _run(
@@ -103,5 +105,22 @@ def _run(
                 from taskhub.integrations.prometheus import serve
 
             serve(hub, chosen["metrics_port"], chosen.get("metrics_host", "127.0.0.1"))
-        stack.enter_context(pulse.beating(hub, pools))
+        stack.enter_context(health.beating(hub, pools))
         (Fleet(pools) if len(pools) > 1 else pools[0]).run(burst)
+
+
+def _run_reloading(app: str, path: Path | None) -> None:
+    """Run the same command in a child, which is restarted when a file changes."""
+    import watchfiles
+
+    files = [Path(app.partition(":")[0]).resolve(), *([path.resolve()] if path else [])]
+    is_code = watchfiles.PythonFilter()
+    command = [sys.executable, "-m", "taskhub", *(a for a in sys.argv[1:] if a != "--reload")]
+    watchfiles.run_process(
+        *{Path.cwd(), *(file.parent for file in files)},
+        target=shlex.join(command),
+        target_type="command",
+        watch_filter=lambda change, name: is_code(change, name) or Path(name) in files,
+        callback=lambda changes: note(f"Reloading: {min(name for _, name in changes)} changed."),
+        sigint_timeout=_RELOAD_GRACE,
+    )
