@@ -56,9 +56,18 @@ _BY_ID = (
     " INDEXED BY sqlite_autoindex_taskhub_jobs_1"
     " ON namespace = :namespace AND job.id = wanted.value"
 )
-_COLUMNS = "job.id, queue, state, due, token, lapses, record"
+_TOKEN = "rtrim(token, char(9))"
+_COLUMNS = f"job.id, queue, state, due, {_TOKEN}, lapses, record"
 _TO_LEASE = "job.rowid, job.id, state = 'failed', lapses, record"
-_INSERT = "INSERT OR IGNORE INTO taskhub_jobs VALUES (?, ?, ?, 'queued', ?, ?, NULL, ?, ?)"
+# SQLite writes a row again whole, however large, unless its size stays the same. So a new row has
+# tabs in place of a token, and its first lease overwrites as many as it needs.
+_INSERT = "INSERT OR IGNORE INTO taskhub_jobs VALUES (?, ?, ?, 'queued', ?, ?, '%s', ?, ?)" % (
+    "\t" * 56
+)
+_LEASE = (
+    "state = 'running', rank = 0, due = ?1, token = ?2 || iif(token >= char(32), '',"
+    " ifnull(substr(token, length(?2) + 1 + (rank IN (0, 1))), ''))"
+)
 _LIVE_KEY = "namespace = ? AND (expires IS NULL OR expires > ?)"
 
 
@@ -127,7 +136,8 @@ class SQLite(Store):
                     break
             cursor.close()
             next_due = None if rows else self._next_due(db, args)
-            return Claim(self._lease(db, rows, queue, token, seconds), next_due)
+            self._lease(db, rows, token, seconds)
+        return Claim(_holds(rows, queue, token), next_due)
 
     def seize(
         self, queue: str, ids: Sequence[str], states: Collection[State], token: str, seconds: float
@@ -140,7 +150,8 @@ class SQLite(Store):
                 f"SELECT {_TO_LEASE} FROM {_BY_ID} WHERE queue = :queue AND ({wanted})",
                 args,
             ).fetchall()
-            return self._lease(db, rows, queue, token, seconds)
+            self._lease(db, rows, token, seconds)
+        return _holds(rows, queue, token)
 
     def extend(self, holds: Sequence[Hold], seconds: float, save: bool = False) -> list[bool]:
         with self._writing.use(write=True) as db:
@@ -271,20 +282,11 @@ class SQLite(Store):
         ).get
         return value
 
-    def _lease(
-        self, db: apsw.Connection, rows: list[Any], queue: str, token: str, seconds: float
-    ) -> list[Hold]:
+    def _lease(self, db: apsw.Connection, rows: list[Any], token: str, seconds: float) -> None:
         db.execute(
-            "UPDATE taskhub_jobs SET state = 'running', rank = 0, due = ?, token = ?"
-            " WHERE rowid IN (SELECT value FROM json_each(?))",
+            f"UPDATE taskhub_jobs SET {_LEASE} WHERE rowid IN (SELECT value FROM json_each(?3))",
             (self._clock() + seconds, token, _array(row[0] for row in rows)),
         )
-        holds = []
-        for _, id, failed, lapses, data in rows:
-            record = unpack(data, id, queue)
-            record.state, record.lapses = State.FAILED if failed else State.QUEUED, lapses
-            holds.append(Hold(record, queue, token))
-        return holds
 
     def _held(self, db: apsw.Connection, holds: Sequence[Hold]) -> list[int | None]:
         """The row of each hold whose lease is live."""
@@ -293,7 +295,7 @@ class SQLite(Store):
             # As one row, since each row costs a wait for the GIL.
             found = db.execute(
                 f"SELECT json_group_object(job.id, job.rowid) FROM {_BY_ID}"
-                " WHERE token = :token AND due > :now",
+                f" WHERE {_TOKEN} = :token AND due > :now",
                 self._args(token=token, ids=_array([hold.record.id for hold in part])),
             )
             rowids[token] = json.decode(found.get)
@@ -378,6 +380,15 @@ def _remove(folder: str, owner: int) -> None:
 
 def _array(items: Iterable[object]) -> str:
     return json.encode(list(items)).decode()
+
+
+def _holds(rows: list[Any], queue: str, token: str) -> list[Hold]:
+    holds = []
+    for _, id, failed, lapses, data in rows:
+        record = unpack(data, id, queue)
+        record.state, record.lapses = State.FAILED if failed else State.QUEUED, lapses
+        holds.append(Hold(record, queue, token))
+    return holds
 
 
 def _read(now: float, *row: Any) -> Record:

@@ -45,7 +45,7 @@ class Pool(Struct, frozen=True, kw_only=True):
     processes: int
     threads: int = 1
     coroutines: int = 100
-    prefetch: int = 1500
+    prefetch: int = 2000
     """The most jobs that a runner holds beyond those that it is running."""
     grace: float = 25.0
     kill_after: float = 2.0
@@ -94,7 +94,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "processes": partial(whole, most=1024),
     "threads": partial(whole, most=1024),
     "coroutines": partial(whole, most=100_000),
-    "prefetch": lambda name, value: min(whole(name, value, least=0), 1500),
+    "prefetch": lambda name, value: min(whole(name, value, least=0), 2000),
     "grace": seconds,
     "kill_after": seconds,
     "max_jobs": whole,

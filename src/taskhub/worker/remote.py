@@ -23,8 +23,10 @@ from taskhub.worker.pool import Pool
 from taskhub.worker.spawner import Spawner
 from taskhub.worker.wire import STOP_CELL, WORD, Boot, Ends, Jobs
 
-_MAX_WAITING = 2000
-"""Tickets that any system's pipe has room for."""
+_MAX_TICKETS = 2048
+"""As many as any system's pipe has room for."""
+
+_MAX_FREE = _MAX_TICKETS // 4
 
 
 class Running(Struct):
@@ -37,7 +39,8 @@ class Running(Struct):
 class Lane:
     def __init__(self, kind: int, slots: int, prefetch: int) -> None:
         self.slots = slots
-        self.pace = Pace(max(slots, 1), prefetch if slots else 0)
+        most = min(prefetch, _MAX_TICKETS - min(slots, _MAX_FREE))
+        self.pace = Pace(max(slots, 1), most if slots else 0)
         self.runs: dict[int, Run] = {}
         """By ticket, all that it has been given and has not reported."""
         self.tickets, self._ticket_writer = os.pipe()
@@ -54,7 +57,7 @@ class Lane:
         self._taken_back: list[int] = []
 
     def free(self) -> int:
-        return max(min(self.slots - len(self.runs), _MAX_WAITING // 4), 0)
+        return max(min(self.slots - len(self.runs), _MAX_FREE), 0)
 
     def room(self, now: float) -> int:
         """How many more it should be given now: none, while it has over half its prefetch left."""
