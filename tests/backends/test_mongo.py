@@ -127,6 +127,7 @@ def test_no_query_reads_past_its_batch_however_many_jobs_are_scheduled(store, db
     store.settle([*map(done, holds[:5]), *(changed(h, state=State.FAILED) for h in holds[5:9])])
     store.extend(holds[9:], 0)
     assert store.claim("q", 10, "b", 60).holds[0].record.lapses == 1
+    assert store.claim("q", 1, "lone", 60).holds
     store.seize("q", ids(holds), [State.FAILED, State.QUEUED], "c", 60)
     store.lookup(ids(holds))
     for state in State:
@@ -136,7 +137,7 @@ def test_no_query_reads_past_its_batch_however_many_jobs_are_scheduled(store, db
 
     # The profiler holds the plan and the cost of each statement, as `explain` would give them.
     statements = list(db.system.profile.find({"ns": f"{db.name}.{name}_jobs"}))
-    assert {statement["op"] for statement in statements} == {"query", "update", "remove"}
+    assert {statement["op"] for statement in statements} == {"query", "update", "remove", "command"}
     for statement in statements:
         assert statement["planSummary"].startswith("IXSCAN"), statement
         assert not statement.get("hasSortStage"), statement
@@ -206,7 +207,19 @@ def test_a_claim_never_returns_a_record_that_was_rewritten_under_it(store, conne
 
     store.put(jobs(1, task="first step"))
     around_next(store, "update_many", rival)
-    assert store.claim("q", 1, "t", 60).holds[0].record.task == "second step"
+    assert store.claim("q", 2, "t", 60).holds[0].record.task == "second step"
+
+
+def test_a_claim_of_one_puts_expired_leases_back_in_their_places_first(store):
+    store.put(jobs(2, "old"))
+    store.extend(store.claim("q", 2, "dead", 60).holds, 0)
+    store.put(jobs(1, "urgent", priority=1))
+    found = [store.claim("q", 1, "t", 60).holds[0].record for _ in range(3)]
+    assert [(r.id, r.lapses) for r in found] == [
+        ("urgent00000", 0),
+        ("old00000", 1),
+        ("old00001", 1),
+    ]
 
 
 def test_a_job_seized_during_a_settle_is_not_settled(store, connect):

@@ -30,6 +30,8 @@ class _Line:
         """Whether the jobs at its head seem to be sync or async."""
         self.probe_at = 0.0
         """When to see, with no room for that kind, whether the other kind has come to the head."""
+        self.was_empty = False
+        """The next job is then claimed alone, since one is the quickest to get and to start."""
         self.skim = 0
         """Extra jobs to claim, because the last ones were not to start and took no room."""
 
@@ -88,7 +90,7 @@ class Feeder:
             if line.look_at <= now:
                 limit = rooms[line.kind] or int(self._mixed and now >= line.probe_at)
                 if limit:
-                    return line, min(limit + line.skim, BATCH)
+                    return line, 1 if line.was_empty else min(limit + line.skim, BATCH)
         return None, 0
 
     def _claim(self, line: _Line, limit: int) -> None:
@@ -109,7 +111,8 @@ class Feeder:
             lifecycle.release(run.record)
         if spare or batch.aside:
             self._ledger.add(spare + batch.aside)
-        if not (batch.ready or batch.aside):
+        line.was_empty = not (batch.ready or batch.aside)
+        if line.was_empty:
             line.look_at = now + clock.until(batch.next_due, self._poll)
         line.skim = 0 if spare else 2 * len(batch.aside)
         if not self._strict:

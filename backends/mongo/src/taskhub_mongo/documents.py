@@ -60,6 +60,15 @@ def expired(now: float) -> Document:
     return {"rank": RUNNING, "at": {"$lte": now}}
 
 
+def claimable(queue: str, now: float) -> Document:
+    """The filter for a queue's expired leases and ready jobs."""
+    return {"queue": queue, "rank": {"$lte": LOWEST}, "at": {"$lte": now}}
+
+
+def lease(token: str, until: float) -> Document:
+    return {"$set": {"state": State.RUNNING.value, "rank": RUNNING, "at": until, "token": token}}
+
+
 def write(record: Record) -> Document:
     """The document of a job that is under no lease."""
     document = {

@@ -69,6 +69,10 @@ class MongoDB(Keys, Store):
             return Claim([])
         with self._connection.use():
             while True:
+                if limit == 1:
+                    found, now = self._lease_first(queue, token, seconds)
+                    holds = _holds(found, token)
+                    break
                 self._turns.wait(queue)
                 began = time.monotonic()
                 found, now = self._ready(queue, limit)
@@ -76,10 +80,10 @@ class MongoDB(Keys, Store):
                 holds = self._lease(found, {"rank": {"$gt": RUNNING}}, token, now + seconds)
                 raced = len(holds) < len(found)
                 self._turns.note(queue, time.monotonic() - began, backlog=backlog, raced=raced)
-                if not found:
-                    return Claim([], self._next_due(queue, now))
-                if holds:
+                if holds or not found:
                     break
+            if not found:
+                return Claim([], self._next_due(queue, now))
         if (early := max(document["at"] for document in found) - (now - _TICK)) > 0:
             time.sleep(early)
         return Claim(holds)
@@ -183,11 +187,24 @@ class MongoDB(Keys, Store):
         """The first ready jobs, and the time by which they are."""
         while True:
             now = self._now()
-            query = {"queue": queue, "rank": {"$lte": LOWEST}, "at": {"$lte": now}}
             # A negative limit asks for one reply only, which bounds it to 16 MB.
-            found = self._in_order(query, limit=-limit, batch_size=limit)
+            found = self._in_order(documents.claimable(queue, now), limit=-limit, batch_size=limit)
             if not found or found[0]["rank"] != RUNNING:
                 return found, now
+            self._return_expired(queue, now)
+
+    def _lease_first(self, queue: str, token: str, seconds: float) -> tuple[list[Document], float]:
+        """For one job there is a statement that both finds and changes, and so loses no race."""
+        while True:
+            now = self._now()
+            lease = documents.lease(token, now + seconds)
+            first = self._jobs.find_one_and_update(
+                documents.claimable(queue, now), lease, sort=ORDER[1:], hint="order"
+            )
+            if first is None or first["rank"] != RUNNING:
+                return [first] if first else [], now
+            # An expired lease comes first in the index, but its job must go back to its place.
+            self._update({"_id": {"$in": [first["_id"]]}, "token": token}, LAPSE)
             self._return_expired(queue, now)
 
     def _next_due(self, queue: str, now: float) -> float | None:
@@ -227,11 +244,10 @@ class MongoDB(Keys, Store):
         """Lease those of the documents that are unchanged, and still meet the condition."""
         ids, stamps = [d["_id"] for d in found], [d.get("stamp") for d in found]
         query = {"_id": {"$in": ids}, "stamp": {"$in": stamps}, **condition}
-        lease = {"state": State.RUNNING.value, "rank": RUNNING, "at": until, "token": token}
-        if (count := self._update(query, {"$set": lease})) != len(found):
+        if (count := self._update(query, documents.lease(token, until))) != len(found):
             won = self._ids(ids, {"token": token}) if count else ()
             found = [document for document in found if document["_id"] in won]
-        return [Hold(documents.read(document), document["queue"], token) for document in found]
+        return _holds(found, token)
 
     def _live(self, holds: Sequence[Hold], now: float) -> dict[str, Hold]:
         """The holds whose leases are live, by id."""
@@ -269,6 +285,10 @@ def _insist(write: Callable[[], int]) -> int:
         # Reading alone would not do: it can see a write that a failover has yet to undo.
         write()
         return -(2**31)
+
+
+def _holds(found: list[Document], token: str) -> list[Hold]:
+    return [Hold(documents.read(document), document["queue"], token) for document in found]
 
 
 def _held(holds: Collection[Hold]) -> Document:
