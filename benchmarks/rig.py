@@ -28,6 +28,7 @@ SETTINGS = {
     "concurrency": 0,
     "queues": 1,
     "middleware": False,
+    "results": False,
     "options": {},
     "store": None,
     "warm": False,
@@ -46,6 +47,7 @@ class Drain(NamedTuple):
 class Trial(ExitStack):
     def __init__(self, system: System, fresh: Callable[[str], str], far=False, **settings):
         super().__init__()
+        os.sync()  # or the last trial's files would still be going to the disk during this one
         self.system, self.workers = system, []
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         name = f"bench{secrets.token_hex(4)}"

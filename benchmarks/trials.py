@@ -98,22 +98,27 @@ def workloads(server: Server, fresh, rounds: int):
 
 
 def features(server: Server, fresh, rounds: int):
-    """taskhub alone. Bare RabbitMQ is given a SQLite store for those that need one."""
-    count = 10 * server.pace
-    for row, size, options, settings in [
-        ("all priorities mixed", count, {"fill": "priorities"}, {}),
-        ("100 queues", count, {"fill": "queues"}, {"queues": 100}),
-        ("8 workers on one queue", 4 * count, {"workers": 8}, {}),
-        ("one middleware", count, {}, {"middleware": True}),
-        ("each job retried once", count // 10, {"fill": "retries"}, {}),
-        ("chains of four (steps)", count // 2, {"fill": "chains"}, {}),
-        ("one group", min(2 * count, 100_000), {"fill": "group"}, None),
-        ("unique jobs", count // 2, {"fill": "unique"}, None),
-        ("a concurrency limit for each job's key", count // 4, {"fill": "keyed"}, None),
-        ("concurrency=1 on one key", count // 12, {"fill": "serial"}, None),
+    """Beside a peer, where one has it. For some, bare RabbitMQ is given a SQLite store."""
+    count, named = 10 * server.pace, {peer.name: peer for peer in server.peers}
+    usual, huey = server.peers[0], named.get("huey")
+    with_results = huey or (usual if server.name == "MongoDB" else None)
+    for row, rival, size, options, settings in [
+        ("all priorities mixed", usual is huey and huey, count, {"fill": "priorities"}, {}),
+        ("100 queues", usual is not huey and usual, count, {"fill": "queues"}, {"queues": 100}),
+        ("8 workers on one queue", usual, 4 * count, {"workers": 8}, {}),
+        ("one middleware", usual, count, {}, {"middleware": True}),
+        ("each job retried once", usual, count // 10, {"fill": "retries"}, {}),
+        ("chains of four (steps)", usual, count // 2, {"fill": "chains"}, {}),
+        ("one group", huey, min(2 * count, 100_000), {"fill": "group"}, None),
+        ("unique jobs", None, count // 2, {"fill": "unique"}, None),
+        ("a concurrency limit for each job's key", None, count // 4, {"fill": "keyed"}, None),
+        ("concurrency=1 on one key", None, count // 12, {"fill": "serial"}, None),
     ]:
         with _trial(server, fresh, settings) as trial:
             yield row, "taskhub", trial.drain(size, **options).rate
+        if rival:
+            with Trial(rival, fresh, results=settings is None, **settings or {}) as trial:
+                yield row, "peer", trial.drain(max(size // 40, 50) * 4, **options).rate
     with _trial(server, fresh, None) as trial:
         # The first thousand start at once, so the next ones show the pace.
         size = 5000 if server.pace > 1000 else 1000
@@ -125,9 +130,12 @@ def features(server: Server, fresh, rounds: int):
         yield "start of a job on another key, ms", "taskhub", trial.client("other_key", size)
     with Trial(TASKHUB, fresh) as trial:
         yield "pull API: claim and complete", "taskhub", trial.client("pull", server.pace // 2)
-        trial.start()
-        yield "reading results in batches", "taskhub", trial.client("results", min(count, 10_000))
-        yield "enqueue().result(), ms", "taskhub", trial.client("round_trip", 100)
+    for column, system, size in (("taskhub", TASKHUB, 10_000), ("peer", with_results, server.pace)):
+        if system:
+            with Trial(system, fresh, results=True) as trial:
+                trial.start()
+                yield "reading results", column, trial.client("results", size)
+                yield "enqueue().result(), ms", column, trial.client("round_trip", 100)
 
 
 def footprint(server: Server, fresh, rounds: int):

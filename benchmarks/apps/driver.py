@@ -1,12 +1,14 @@
 """A client of one queue, in that queue's own environment: `driver.py APP MODE COUNT`.
 
 An app has `enqueue` or `aenqueue`, perhaps `bulk` or `abulk`, and the `command` of its worker.
+If it keeps results, its `ask` enqueues a job and returns a function that waits for the result.
 """
 
 import asyncio
 import importlib
 import json
 import os
+import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -63,6 +65,23 @@ def trickle(total):
     for n in range(total):
         time.sleep(0.02 + n % 7 / 1000)  # uneven, so as not to fall in step with any polling
         app.enqueue(time.time()) if hasattr(app, "enqueue") else run(stamped())
+
+
+def round_trip(total):
+    times = []
+    for n in range(total):
+        began = time.perf_counter()
+        app.ask(n)()
+        times.append(time.perf_counter() - began)
+    return 1000 * statistics.median(times)
+
+
+def results(total):
+    answers = [app.ask(n) for n in range(total + 1)]
+    answers.pop()()
+    began = time.perf_counter()
+    assert [answer() for answer in answers] == list(range(total))
+    return total / (time.perf_counter() - began)
 
 
 if mode == "worker":

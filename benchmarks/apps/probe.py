@@ -7,6 +7,7 @@ import time
 from types import SimpleNamespace
 
 settings = SimpleNamespace(**json.loads(os.environ["BENCH"]))
+QUEUES = [settings.name, *(f"{settings.name}-{n}" for n in range(1, settings.queues))]
 _cells = None
 
 

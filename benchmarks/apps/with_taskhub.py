@@ -1,6 +1,5 @@
 """taskhub, with its defaults. The `*_mode` functions are the trials of its own features."""
 
-import statistics
 import time
 
 from probe import awork, count, settings, work
@@ -40,6 +39,10 @@ if settings.middleware:
 
 def bulk(bodies):
     hub.enqueue_many(job.call(body) for body in bodies)
+
+
+def ask(argument):
+    return echo.enqueue(argument).result
 
 
 def _spread(tasks, total):
@@ -97,15 +100,6 @@ def other_key_mode(total):
 def schedules_mode(total):
     for n in range(total):
         hub.scheduler.add(job.call(n), every=86400)
-
-
-def round_trip_mode(total):
-    times = []
-    for n in range(total):
-        began = time.perf_counter()
-        echo.enqueue(n).result(30)
-        times.append(time.perf_counter() - began)
-    return 1000 * statistics.median(times)
 
 
 def results_mode(total):
