@@ -70,6 +70,13 @@ def packages(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def clusters(session: nox.Session) -> None:
+    """The contract on Redis Sentinel and Cluster, a MongoDB replica set and RabbitMQ's quorum."""
+    install(session, "tests")
+    session.run("pytest", "--capture=no", "tests/contract/check_clusters.py", *session.posargs)
+
+
+@nox.session(default=False)
 def bench(session: nox.Session) -> None:
     """Measure taskhub beside its peers, and rewrite docs/performance.md. Run nothing beside it."""
     install(session, "bench")
