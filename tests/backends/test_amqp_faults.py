@@ -94,6 +94,8 @@ def test_tls_carries_the_largest_message(broker):
 def test_certificates_and_host_names_are_verified(server, connect):
     with pytest.raises(ConfigError, match="certificate verify failed"):
         connect(server.url.partition("?")[0]).now()
+    with pytest.raises(Unavailable, match="cannot reach"):
+        connect(server.url.partition("&")[0]).now()  # with no certificate of its own
     with pytest.raises(ConfigError, match="mismatch"):
         connect(server.url.replace(HOST, "localhost")).now()
     with pytest.raises(Unavailable, match=r"expects TLS|closed the connection|reset"):

@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servers import HOST, free_port
-from servers.redis import Redis, certificate, until
+from servers.redis import Redis, until
+from servers.tls import certificate
 from taskhub.backend import Change, ConfigError, Counts, FormatError, State, Unavailable, pack
 from taskhub.plugins import open_backend
 from taskhub.testing.contract.kit import (

@@ -17,7 +17,7 @@ from pymongo.errors import PyMongoError
 
 from servers import HOST, Server, conda, install
 from servers.process import Service
-from servers.redis import certificate
+from servers.tls import certificate
 
 USER = "taskhub"
 

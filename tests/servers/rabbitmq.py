@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 from servers.process import HOST, Server, Service, free_port
 from servers.programs import install
+from servers.tls import certificate
 
 _QUIET = "+sbwt none +sbwtdcpu none +sbwtdio none"
 """Erlang's schedulers otherwise spin, which starves the tests on a small machine."""
@@ -40,7 +41,10 @@ class PortMapper(Server):
 
 
 class RabbitMQ(Server):
-    """`config` is lines of rabbitmq.conf, such as `{"consumer_timeout": 2000}`."""
+    """`config` is lines of rabbitmq.conf, such as `{"consumer_timeout": 2000}`.
+
+    With `tls`, it also asks its clients for a certificate.
+    """
 
     def __init__(
         self,
@@ -53,14 +57,16 @@ class RabbitMQ(Server):
         super().__init__()
         self.config, self.password, self.tls = dict(config or {}), password, tls
         self.node = f"taskhub{self.port}@localhost"
-        self.ca = self.folder / "ca.pem"
         self._mapper, self._owns_mapper = mapper or PortMapper(), mapper is None
         self._peer_port = free_port()
 
     @property
     def url(self) -> str:
         place = f"guest:{quote(self.password, safe='')}@{HOST}:{self.port}/"
-        return f"amqps://{place}?cacertfile={self.ca}" if self.tls else f"amqp://{place}"
+        if not self.tls:
+            return f"amqp://{place}"
+        own = f"certfile={certificate('server.crt')}&keyfile={certificate('server.key')}"
+        return f"amqps://{place}?cacertfile={certificate('ca.crt')}&{own}"
 
     def command(self) -> Sequence[str | Path]:
         self._mapper.start()
@@ -100,7 +106,8 @@ class RabbitMQ(Server):
         """A greeting, since the port of a killed server can accept for a moment longer."""
         stream = socket.create_connection((HOST, self.port), timeout=5)
         if self.tls:
-            context = ssl.create_default_context(cafile=self.ca)
+            context = ssl.create_default_context(cafile=certificate("ca.crt"))
+            context.load_cert_chain(certificate("server.crt"), certificate("server.key"))
             stream = context.wrap_socket(stream, server_hostname=HOST)
         with stream:
             stream.sendall(b"AMQP\0\0\x09\x01")
@@ -118,24 +125,14 @@ class RabbitMQ(Server):
             self._mapper.close()
 
     def _tls_config(self) -> dict[str, object]:
-        if not self.ca.exists():
-            new = [install("openssl", apt=["openssl"]), "req", "-x509", "-nodes", "-days", "7"]
-            new += ["-newkey", "rsa:2048"]
-            for arguments in (
-                "-subj /CN=ca -keyout ca.key -out ca.pem -addext keyUsage=keyCertSign",
-                "-subj /CN=server -keyout server.key -out server.pem -CA ca.pem -CAkey ca.key"
-                f" -addext subjectAltName=IP:{HOST} -addext basicConstraints=CA:FALSE",
-            ):
-                command = [*new, *arguments.split()]
-                subprocess.run(command, cwd=self.folder, check=True, capture_output=True)
         return {
             "listeners.tcp": "none",
             "listeners.ssl.1": f"{HOST}:{self.port}",
-            "ssl_options.cacertfile": self.ca,
-            "ssl_options.certfile": self.folder / "server.pem",
-            "ssl_options.keyfile": self.folder / "server.key",
-            "ssl_options.verify": "verify_none",
-            "ssl_options.fail_if_no_peer_cert": "false",
+            "ssl_options.cacertfile": certificate("ca.crt"),
+            "ssl_options.certfile": certificate("server.crt"),
+            "ssl_options.keyfile": certificate("server.key"),
+            "ssl_options.verify": "verify_peer",
+            "ssl_options.fail_if_no_peer_cert": "true",
         }
 
 

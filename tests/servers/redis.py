@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import os
-import subprocess
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -20,6 +17,7 @@ from redis.retry import Retry
 
 from servers.process import HOST, Server, Service, free_port
 from servers.programs import install
+from servers.tls import certificate
 
 
 class Redis(Server):
@@ -243,27 +241,6 @@ def until(condition: Callable[..., object], patience: float = 60) -> None:
                 return
         time.sleep(0.02)
     raise TimeoutError(f"waited {patience} s for {condition}")
-
-
-def certificate(name: str) -> Path:
-    """`ca.crt`, or `server.crt` and `server.key`, which are for 127.0.0.1 and serve clients too."""
-    return Path(_certificates().name, name)
-
-
-@cache
-def _certificates() -> tempfile.TemporaryDirectory[str]:
-    folder = tempfile.TemporaryDirectory(prefix="taskhub-tls-")
-    new = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
-    for command in (
-        f"{new} -subj /CN=ca -keyout ca.key -out ca.crt -addext keyUsage=keyCertSign",
-        f"{new} -subj /CN=server -keyout server.key -out server.crt -CA ca.crt -CAkey ca.key"
-        f" -addext subjectAltName=IP:{HOST} -addext basicConstraints=CA:false",
-    ):
-        openssl = install("openssl", apt=["openssl"])
-        subprocess.run(
-            [openssl, *command.split()], cwd=folder.name, check=True, capture_output=True
-        )
-    return folder
 
 
 def _can_fail_over(sentinel: Redis) -> bool:
