@@ -26,7 +26,7 @@ from taskhub.backend.record import (
     State,
     new_id,
 )
-from taskhub.backend.support import check_format, group_by, pack, redact, unpack
+from taskhub.backend.support import batches, check_format, group_by, pack, redact, unpack
 from taskhub.errors import ConfigError, FormatError, Unavailable, Unsupported
 
 __all__ = [
@@ -55,6 +55,7 @@ __all__ = [
     "Table",
     "Unavailable",
     "Unsupported",
+    "batches",
     "check_format",
     "group_by",
     "new_id",

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import msgspec
 
-from taskhub.backend.record import FORMAT, Record
+from taskhub.backend.protocols import BATCH
+from taskhub.backend.record import FORMAT, MAX_RECORD, Record
 from taskhub.backend.soundness import check_steps
 from taskhub.errors import FormatError
 
@@ -54,3 +55,15 @@ def group_by(items: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return groups
+
+
+def batches(
+    items: Sequence[T], weigh: Callable[[T], int] | None = None, most: int = BATCH
+) -> Iterator[Sequence[T]]:
+    """Cut a list into parts of at most so many items and, by `weigh`, `MAX_RECORD` bytes."""
+    for start in range(0, len(items), most):
+        part = items[start : start + most]
+        if weigh and len(part) > 1 and sum(map(weigh, part)) > MAX_RECORD:
+            yield from batches(part, weigh, most=(len(part) + 1) // 2)
+        else:
+            yield part

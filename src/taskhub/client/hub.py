@@ -27,7 +27,7 @@ from taskhub.engine.schedules import Entry
 from taskhub.engine.tasks import Definition, Recipe
 from taskhub.errors import ConfigError, Invalid
 from taskhub.protocols import Worker
-from taskhub.rules.options import NAMES, Options, flag, suggestion
+from taskhub.rules.options import NAMES, Options, flag, refuse_unknown
 from taskhub.rules.ticks import Timing
 from taskhub.rules.units import Duration, label, seconds
 
@@ -65,9 +65,7 @@ class Hub(Operations):
         max_timeout: Duration | None = None,
         **defaults: Unpack[QueueOptions],
     ) -> None:
-        for name in defaults.keys() - {*NAMES, "lease"}:
-            known = {*NAMES, "lease", "url", "store", "namespace", "max_timeout"}
-            raise Invalid(f"unknown option {name!r}{suggestion(name, known)}")
+        refuse_unknown(defaults, {*NAMES, "lease", "url", "store", "namespace", "max_timeout"})
         self._app = App(
             module_name(sys._getframe(1).f_globals.get("__name__", "")),
             dict(defaults),
@@ -88,8 +86,7 @@ class Hub(Operations):
     def task(self, /, **options: Unpack[TaskOptions]) -> Decorator: ...
     def task(self, function: Any = None, /, **options: Any) -> Any:
         """Register a function as a task: `@hub.task` or `@hub.task(queue="reports")`."""
-        for name in options.keys() - TaskOptions.__annotations__.keys():
-            raise Invalid(f"unknown option {name!r}{suggestion(name, TaskOptions.__annotations__)}")
+        refuse_unknown(options, TaskOptions.__annotations__)
         if function is None:
             return lambda function: self._register(function, dict(options))
         return self._register(function, options)

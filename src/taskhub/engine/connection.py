@@ -5,11 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import TypeVar
 
 from taskhub.backend import (
     BATCH,
-    MAX_RECORD,
     Broker,
     Change,
     Hold,
@@ -18,6 +16,7 @@ from taskhub.backend import (
     State,
     Store,
     Table,
+    batches,
     group_by,
     redact,
 )
@@ -27,8 +26,6 @@ from taskhub.engine.pairing import Paired, owed_put
 from taskhub.engine.watcher import Watcher
 from taskhub.errors import ConfigError, Unsupported
 from taskhub.plugins import open_backend
-
-T = TypeVar("T")
 
 Rewrite = Callable[[str, bytes | None], tuple[bytes | None, float | None]]
 """From a key and its value to the new value and when that expires."""
@@ -154,20 +151,6 @@ def holder_of(token: str) -> tuple[str, float]:
         return owner, float(since)
     except ValueError:
         return token, 0.0
-
-
-def batches(items: Sequence[T], weigh: Callable[[T], int] | None = None) -> Iterator[Sequence[T]]:
-    """Cut a list into batches that a backend can take, by count and by bytes."""
-    for start in range(0, len(items), BATCH):
-        yield from _by_weight(items[start : start + BATCH], weigh)
-
-
-def _by_weight(items: Sequence[T], weigh: Callable[[T], int] | None) -> Iterator[Sequence[T]]:
-    if weigh is None or len(items) == 1 or sum(map(weigh, items)) <= MAX_RECORD:
-        yield items
-    else:
-        yield from _by_weight(items[: len(items) // 2], weigh)
-        yield from _by_weight(items[len(items) // 2 :], weigh)
 
 
 def _weight(hold: Hold) -> int:

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import msgpack
 
-from taskhub.backend import Change, Record, State, group_by, new_id
+from taskhub.backend import Change, Record, State, batches, group_by, new_id
 from taskhub.backend.record import Failure, Join, Member, Value
 from taskhub.engine import results
-from taskhub.engine.connection import Connection, batches
+from taskhub.engine.connection import Connection
 from taskhub.engine.entries import reader
 from taskhub.engine.results import Part
 from taskhub.errors import JobNotFound

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from taskhub.backend import BATCH, Hold, Record, State, group_by
+from taskhub.backend import BATCH, Hold, Record, State, batches, group_by
 from taskhub.engine import joins, unique
 from taskhub.engine.app import App
-from taskhub.engine.connection import batches
 from taskhub.engine.events import Outcome
 from taskhub.engine.run import Run
 from taskhub.engine.settlement import settle

@@ -9,11 +9,11 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 
-from taskhub.backend import ENDED, NEVER, Hold, Record, State
+from taskhub.backend import ENDED, NEVER, Hold, Record, State, batches
 from taskhub.backend.record import Failure, Join
 from taskhub.engine import gates, joins, unique
 from taskhub.engine.app import App
-from taskhub.engine.connection import batches, holder_of
+from taskhub.engine.connection import holder_of
 from taskhub.engine.events import Event, Outcome
 from taskhub.engine.renewal import mourn
 from taskhub.engine.run import Run

@@ -44,14 +44,19 @@ NAMES = frozenset(Options.__annotations__)
 
 def check(options: Mapping[str, Any], allowed: Collection[str] = NAMES) -> dict[str, Any]:
     """Refuse what is wrong, and return the rest as plain data (but for a backoff function)."""
+    refuse_unknown(options, allowed)
     checked = {}
     for name, value in options.items():
-        if name not in allowed:
-            raise Invalid(f"unknown option {name!r}{suggestion(name, allowed)}")
         checked[name] = None if value is None and name in _OPTIONAL else _CHECKS[name](name, value)
     if "delay" in checked and "at" in checked:
         raise Invalid("give delay or at, not both")
     return checked
+
+
+def refuse_unknown(options: Mapping[str, Any], known: Collection[str]) -> None:
+    for name in options:
+        if name not in known:
+            raise Invalid(f"unknown option {name!r}{suggestion(name, known)}")
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

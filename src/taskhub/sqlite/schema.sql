@@ -8,6 +8,7 @@ CREATE TABLE IF NOT EXISTS taskhub_jobs (
     rank      INTEGER NOT NULL,
     -- When a running job's lease ends, else the record's `due`.
     due       REAL NOT NULL,
+    -- That of a running job's lease. Tabs at its end are padding.
     token     TEXT,
     lapses    INTEGER NOT NULL,
     record    BLOB NOT NULL,

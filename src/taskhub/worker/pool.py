@@ -12,7 +12,7 @@ from msgspec import Struct
 from taskhub.engine.app import App
 from taskhub.errors import Invalid
 from taskhub.rules.backoff import Backoff
-from taskhub.rules.options import check_headers, flag, suggestion
+from taskhub.rules.options import check_headers, flag, refuse_unknown
 from taskhub.rules.units import Duration, label, seconds, whole
 
 
@@ -57,8 +57,7 @@ class Pool(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, app: App, options: Mapping[str, Any]) -> Pool:
-        for name in options.keys() - PoolOptions.__annotations__.keys():
-            raise Invalid(f"unknown option {name!r}{suggestion(name, PoolOptions.__annotations__)}")
+        refuse_unknown(options, PoolOptions.__annotations__)
         own = {
             name: check(name, options[name])
             for name, check in _CHECKS.items()

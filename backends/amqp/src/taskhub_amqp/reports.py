@@ -12,11 +12,11 @@ from msgspec import Struct, msgpack
 
 from taskhub.backend import (
     ENDED,
-    MAX_RECORD,
     ConfigError,
     Record,
     State,
     Unavailable,
+    batches,
     new_id,
     pack,
     unpack,
@@ -83,15 +83,15 @@ class Reports:
 
     def send(self, reports: Iterable[tuple[str, Report]], wait: bool = False) -> None:
         """Send each report to its queue, in batches. Without `wait` they may be lost."""
-        batches: dict[str, list[Report]] = {}
+        by_queue: dict[str, list[Report]] = {}
         for queue, report in reports:
-            batches.setdefault(queue, []).append(report)
-        if own := batches.pop(self.queue, None):
+            by_queue.setdefault(queue, []).append(report)
+        if own := by_queue.pop(self.queue, None):
             self._apply(own)
         messages = [
-            Message("", queue, STORED, body)
-            for queue, batch in batches.items()
-            for body in _bodies(batch)
+            Message("", queue, STORED, msgpack.encode(batch))
+            for queue, all_its in by_queue.items()
+            for batch in batches(all_its, _weight)
         ]
         try:
             self._topology.server.tell(messages, wait)
@@ -158,11 +158,3 @@ def _read(report: Report) -> Record:
     record = unpack(report.record or b"", report.id, "")
     record.state, record.holder, record.lapses = report.state, report.holder, report.lapses
     return record
-
-
-def _bodies(batch: list[Report]) -> list[bytes]:
-    """Encode, in halves where one message would be more than the server takes."""
-    half = len(batch) // 2
-    if half and sum(map(_weight, batch)) > MAX_RECORD:
-        return _bodies(batch[:half]) + _bodies(batch[half:])
-    return [msgpack.encode(batch)]

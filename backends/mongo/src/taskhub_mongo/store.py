@@ -8,7 +8,7 @@ changed meanwhile. Only if that one falls short, or its reply is lost, is the ba
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,6 @@ from pymongo.errors import ConnectionFailure
 
 from taskhub.backend import (
     ENDINGS,
-    MAX_RECORD,
     Claim,
     Counts,
     Hold,
@@ -25,6 +24,7 @@ from taskhub.backend import (
     Record,
     State,
     Store,
+    batches,
 )
 from taskhub_mongo import documents
 from taskhub_mongo.connection import Connection, refused
@@ -261,7 +261,7 @@ class MongoDB(Keys, Store):
     def _rewrite(self, live: dict[str, Hold], new: dict[str, Document], merge: bool = False) -> int:
         """Give each held job its own new document, at a third of the cost of a statement each."""
         count = 0
-        for ids in _portions(new):
+        for ids in batches(list(new), lambda id: len(bson.encode(new[id])), _PORTION):
             position = {"$indexOfArray": [{"$literal": ids}, "$_id"]}
             own: Document = {"$arrayElemAt": [{"$literal": [new[id] for id in ids]}, position]}
             update = [{"$replaceWith": {"$mergeObjects": ["$$ROOT", own]} if merge else own}]
@@ -303,18 +303,3 @@ def _verdicts(holds: Sequence[Hold], done: dict[str, Hold]) -> list[bool]:
 
 def _is_kept(record: Record) -> bool:
     return bool(record.due) or record.state in (State.QUEUED, State.FAILED)
-
-
-def _portions(new: dict[str, Document]) -> Iterator[list[str]]:
-    """Split ids so that the documents of each part fit in one statement."""
-    ids: list[str] = []
-    total = 0
-    for id, document in new.items():
-        size = len(bson.encode(document))
-        if ids and (total + size > MAX_RECORD or len(ids) == _PORTION):
-            yield ids
-            ids, total = [], 0
-        ids.append(id)
-        total += size
-    if ids:
-        yield ids
