@@ -79,3 +79,13 @@ def test_a_hub_says_whether_it_has_a_store(hub, tmp_path):
     assert hub.has_store()
     with Hub(f"spool://{tmp_path}") as bare:
         assert not bare.has_store()
+
+
+def test_a_page_of_finished_jobs_is_full_beside_those_that_are_no_longer_kept(hub):
+    echo = hub.task(name="echo")(lambda n: n)
+    kept = [echo.using(keep=30).enqueue(n).id for n in range(4)]
+    for n in range(3):
+        echo.using(unique=True, keep=0).enqueue(n)
+    hub.run_pending()
+    pages = [hub.jobs("succeeded", "default", offset=offset, limit=2) for offset in (0, 2, 4)]
+    assert [[job.id for job in page] for page in pages] == [kept[:1:-1], kept[1::-1], []]

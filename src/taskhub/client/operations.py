@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import astuple
 
-from taskhub.backend import BATCH, ENDED, Counts, Record, State, redact
+from taskhub.backend import BATCH, ENDED, Counts, Record, State, batches, redact
 from taskhub.client.info import JobInfo, title_of
 from taskhub.client.job import Job, describe
 from taskhub.client.twins import twin
 from taskhub.engine import pausing, presence, repair
 from taskhub.engine.app import App
-from taskhub.engine.connection import batches
 from taskhub.engine.presence import Activity, WorkerInfo
 from taskhub.errors import Invalid, JobNotFound
+from taskhub.rules import lifecycle
 from taskhub.rules.options import suggestion
 from taskhub.rules.steps import CHORES
 from taskhub.rules.units import label, whole
@@ -110,13 +110,15 @@ class Operations:
         """
         offset, limit = whole("offset", offset, least=0), whole("limit", limit)
         filtered = (task, error, where) != (None, None, None)
-        skip = offset if state and queue and not filtered else 0
-        page = BATCH if filtered else min(offset - skip + limit, BATCH)
+        # The backend cannot skip finished jobs for us: it also has some that are no longer kept.
+        exact = not filtered and state not in (None, State.SUCCEEDED, State.CANCELLED)
+        skip, now = offset if queue and exact else 0, self._app.connection.clock.now()
+        page = BATCH if filtered else min(max(offset - skip + limit, 50), BATCH)
         records = (
             record
             for name, each in self._lists(queue, state)
             for record in repair.browse(self._app, name, each, skip, page)
-            if _matches(task, error, where, each, record)
+            if lifecycle.state_of(record, now) and _matches(task, error, where, each, record)
         )
         return describe(self._app, list(islice(records, offset - skip, offset - skip + limit)))
 
