@@ -2,16 +2,20 @@
 
 import itertools
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from taskhub import Hub, Unavailable
+from taskhub.backend import new_id
+from taskhub.engine import chores
 from taskhub.engine.intake import Intake
 from taskhub.engine.mending import Mender
 from taskhub.engine.run import Report
 from taskhub.engine.settlement import settle
 from taskhub.rules import lifecycle
 from taskhub.rules.policy import DAY
+from taskhub.rules.steps import CHORES
 
 LEASE = 30
 WRITES = ("put", "claim", "extend", "settle", "seize", "swap")
@@ -220,11 +224,26 @@ def test_claims_whose_replies_were_lost_are_not_held_against_a_job(stage):
     assert job.result(0) == 1
 
 
-def test_a_job_that_keeps_killing_its_whole_worker_fails(stage):
-    job, starts = stage.hub.task(name="one")(lambda: 1).enqueue(), 0
-    while (batch := Intake(stage.hub._app).claim("default", 1)).ready:
-        starts += 1
+@pytest.mark.parametrize("options", [{}, {"rate": "1/m"}, {"concurrency": 1}])
+def test_a_job_that_keeps_killing_its_whole_worker_fails(stage, options):
+    app, starts = stage.hub._app, 0
+    job = stage.hub.task(name="one", **options)(lambda: 1).enqueue()
+    for _ in range(30):
+        chores.do_some(app)
+        batch = Intake(app).claim("default", 1)
+        settle(app, batch.aside)
+        starts += len(batch.ready)  # and the worker dies with it
         stage.skip(LEASE + 1)
-    settle(stage.hub._app, batch.aside)
-    assert (starts, job.status()) == (5, "failed")
+    assert (starts, job.status(), job.info().crashes) == (5, "failed", 3)
     assert "Crash" in job.info().last_error
+
+
+def test_a_bare_broker_gets_one_copy_of_a_timer_that_stays_overdue(amqp_url):
+    with Hub(amqp_url, namespace=f"mend-{new_id()}") as hub:
+        hub.scheduler.add(hub.call("tick"), start=datetime.now(UTC) - timedelta(hours=1))
+        connection, timers = hub._app.connection, []
+        mender = Mender(connection)
+        for _ in range(4):
+            mender.step()
+            timers.append(connection.backend.counts()[CHORES].queued)
+    assert timers == [1, 2, 2, 2]

@@ -278,3 +278,19 @@ def test_a_process_that_a_task_forks_can_be_terminated_at_once(hub, workers):
     jobs = hub.enqueue_many([parent.call()] * 10)
     workers.burst(hub)
     assert hub.results(jobs) == [-signal.SIGTERM] * 10
+
+
+def test_a_blocked_loop_with_more_free_slots_than_a_pipe_has_room_for_is_still_killed(hub, workers):
+    @hub.task(timeout=0.5, attempts=1, priority=1)
+    async def blocking():
+        time.sleep(600)
+
+    @hub.task
+    async def quick():
+        pass
+
+    job = blocking.enqueue()
+    hub.enqueue_many([quick.call()] * 10_000)
+    workers.burst(hub, coroutines=20_000, kill_after=0.1)
+    assert job.info().last_error.startswith("Timeout")
+    assert hub.stats()["default"].total == 1

@@ -40,7 +40,7 @@ class Connection:
         self.has_reports = isinstance(self.backend, Reports)
         self.clock = Clock(self.backend.now)
         self.outbox = Outbox(self.put)
-        self.watcher = Watcher(self.backend, self.lookup)
+        self.watcher = Watcher(self.backend, self.find)
         self.process = f"{os.uname().nodename}:{os.getpid()}"
         self.paused: tuple[float, frozenset[str]] = (float("-inf"), frozenset())
 
@@ -95,6 +95,16 @@ class Connection:
         store, token = self._store(), self.token()
         return [
             h for part in batches(ids) for h in store.seize(queue, part, states, token, seconds)
+        ]
+
+    def seize_each(
+        self, wanted: Iterable[tuple[str, str]], states: Collection[State], seconds: float
+    ) -> list[Hold]:
+        """Seize pairs of id and queue."""
+        return [
+            hold
+            for queue, pairs in group_by(wanted, lambda pair: pair[1]).items()
+            for hold in self.seize(queue, [id for id, _ in pairs], states, seconds)
         ]
 
     def lookup(self, ids: Sequence[str], hint: str | None = None) -> list[Record | None]:

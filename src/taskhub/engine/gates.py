@@ -149,11 +149,7 @@ def _first(connection: Connection, name: str, count: int, paused: frozenset[str]
 
 
 def _seize(connection: Connection, entries: _Entries, lease: float) -> list[Hold]:
-    return [
-        hold
-        for queue, part in group_by(_jobs(entries), lambda job: job[1]).items()
-        for hold in connection.seize(queue, [job[0] for job in part], [State.SCHEDULED], lease)
-    ]
+    return connection.seize_each([job[:2] for job in _jobs(entries)], [State.SCHEDULED], lease)
 
 
 def _wake(connection: Connection, entries: _Entries, holds: list[Hold]) -> bool:

@@ -68,8 +68,11 @@ class Intake:
             gates.admit(connection, limited, lease)
             batch.aside += [run for run in limited if not run.admitted]
             batch.ready = [run for run in batch.ready if run.admitted or not run.gate]
-        if trials := [run.hold for run in batch.ready if run.record.on_trial]:
-            connection.extend(trials, lease, save=True)
+        struck = [run.hold for run in batch.ready if run.record.strikes]
+        if suspects := [hold for hold in struck if lifecycle.is_suspect(hold.record)]:
+            for hold in suspects:
+                hold.record.on_trial = True
+            connection.extend(suspects, lease, save=True)
         return batch
 
     def _other_definition(self, hold: Hold) -> Definition | None:
@@ -90,7 +93,6 @@ class Intake:
         lifecycle.unpark(record)
         if record.lapses:
             lifecycle.lapse(record, now, saves_trials=self._app.connection.has_store)
-            record.on_trial = record.strikes >= lifecycle.SUSPECT
         if record.state is State.FAILED:
             run.mark(Outcome.CRASHED)
         elif record.expires and now >= record.expires:

@@ -20,6 +20,9 @@ from taskhub.engine.results import Part
 from taskhub.errors import JobNotFound
 from taskhub.rules import lifecycle, steps
 
+PREFIXES = ("group/", "result/", "stash/")
+"""Those of the keys that go on with the id of a join or a job. `join/` is found by `group/`."""
+
 _entries = reader(list[tuple[int, Part]])
 
 
@@ -57,7 +60,7 @@ def share_done(connection: Connection, join: Join) -> float:
     return 1 - missing / join.size if join.size else 1.0
 
 
-def conclude(
+def advance(
     connection: Connection, record: Record, keep: float, tick: Callable[[], object]
 ) -> list[Record] | None:
     """Move a job on from its group, and return what that starts; or None if members are still out.
@@ -86,18 +89,22 @@ def conclude(
 def sweep(connection: Connection, join_id: str) -> None:
     connection.update([_key(join_id), f"group/{join_id}"], lambda key, value: (None, None))
     connection.clear(f"result/{join_id}/")
-    connection.clear(f"stash/{join_id}/")
+    clear_stash(connection, join_id)
 
 
-def is_needed(connection: Connection, id: str) -> bool:
-    """Whether a job may yet read what is stored under this id, which is its own or its join's."""
+def clear_stash(connection: Connection, owner: str) -> None:
+    connection.clear(f"stash/{owner}/")
+
+
+def sweep_if_abandoned(connection: Connection, id: str) -> None:
+    """Sweep what is stored under a join's id, or a job's, unless some job may yet read it."""
     owner, bits = connection.get([f"group/{id}", _key(id)])
     if owner is None and bits is not None:
-        return True  # there is no telling whose it is
+        return  # there is no telling whose it is
     job = connection.lookup([owner.decode(errors="replace") if owner else id])[0]
-    if job is None or job.state in (State.SUCCEEDED, State.CANCELLED):
-        return False
-    return not owner or (job.join is not None and job.join.id == id)
+    over = job is None or job.state in (State.SUCCEEDED, State.CANCELLED)
+    if over or (job and owner and not (job.join and job.join.id == id)):
+        sweep(connection, id)
 
 
 def _gather(connection: Connection, join: Join, tick: Callable[[], object]) -> list[Part]:

@@ -6,9 +6,10 @@ go round the table a page at a time, so the cost does not grow with its size.
 
 from __future__ import annotations
 
+from collections import Counter
 from itertools import islice
 
-from taskhub.backend import BATCH
+from taskhub.backend import BATCH, Record
 from taskhub.backend.record import first_id
 from taskhub.engine import joins, schedules, unique
 from taskhub.engine.connection import Connection
@@ -29,20 +30,23 @@ class Mender:
         self._connection = connection
         self._after: dict[str, str] = {}
         """By prefix, the last key that has been checked."""
-        self._rearmed: set[str] = set()
-        """A store ignores a timer that it has, but on a bare broker copies would pile up."""
+        self._seen_late: Counter[str] = Counter()
 
     def step(self) -> None:
         connection, now = self._connection, self._connection.clock.now()
         if connection.has_table:
-            late = schedules.timers_due(self._page(schedules.PREFIX), now - _OVERDUE, now)
-            connection.put([timer for timer in late if timer.id not in self._rearmed], owed=True)
-            if late:
-                self._rearmed = {timer.id for timer in late}
+            self._rearm(schedules.timers_due(self._page(schedules.PREFIX), now - _OVERDUE, now))
         if connection.has_store:
-            unique.drop_idle(connection, self._page("unique/"), now - _ABANDONED)
-            for prefix in ("group/", "result/", "stash/"):
+            unique.drop_idle(connection, self._page(unique.PREFIX), now - _ABANDONED)
+            for prefix in joins.PREFIXES:
                 self._sweep(prefix, first_id(now - _ABANDONED))
+
+    def _rearm(self, timers: list[Record]) -> None:
+        """A store ignores a timer that it has. A bare broker gets one copy, at the second look."""
+        bare = not self._connection.has_store
+        wanted = [timer for timer in timers if not bare or self._seen_late[timer.id] == 1]
+        self._connection.put(wanted, owed=True)
+        self._seen_late.update(timer.id for timer in timers if bare)
 
     def _page(self, prefix: str) -> list[tuple[str, bytes]]:
         entries = self._connection.scan(prefix, after=self._after.pop(prefix, ""))
@@ -57,7 +61,6 @@ class Mender:
             entry = next(self._connection.scan(prefix, 1, after), None)
             if entry is None or (id := entry[0].split("/")[1]) >= newest:
                 return
-            if not joins.is_needed(self._connection, id):
-                joins.sweep(self._connection, id)
+            joins.sweep_if_abandoned(self._connection, id)
             after = max(f"{prefix}{id}/~", entry[0])
         self._after[prefix] = after

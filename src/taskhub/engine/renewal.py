@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
@@ -67,6 +67,19 @@ def mourn(app: App, runs: list[Run]) -> None:
         record = records.get(run.record.id)
         cancelled = record is not None and record.state is State.CANCELLED
         run.lost = Outcome.CANCELLED if cancelled else Outcome.INTERRUPTED
+
+
+def renewer(app: App, holds: Sequence[Hold]) -> Callable[[], None]:
+    """A function to call often during long work, which renews these leases when that is due."""
+    renewed = time.monotonic()
+
+    def tick() -> None:
+        nonlocal renewed
+        if time.monotonic() - renewed > app.lease / 4:
+            renewed = time.monotonic()
+            app.connection.extend(holds, app.lease)
+
+    return tick
 
 
 class _Keeper:

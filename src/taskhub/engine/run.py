@@ -58,7 +58,7 @@ class Run(Struct, gc=False):
     duration: float = 0.0
     waited: float = 0.0
     spawned: list[Record] | None = None
-    """Jobs to put before it is settled."""
+    """Jobs to put before it is settled. None unless it has come to the end of a step."""
 
     renewed: float = 0.0
     """When its lease last began, by this machine's monotonic clock."""

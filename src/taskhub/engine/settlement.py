@@ -6,7 +6,6 @@ is settled last, so that after a crash it comes back and has them again.
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 
 from taskhub.backend import ENDED, NEVER, Hold, Record, State, batches
@@ -15,7 +14,7 @@ from taskhub.engine import gates, joins, unique
 from taskhub.engine.app import App
 from taskhub.engine.connection import holder_of
 from taskhub.engine.events import Event, Outcome
-from taskhub.engine.renewal import mourn
+from taskhub.engine.renewal import mourn, renewer
 from taskhub.engine.run import Run
 from taskhub.rules import lifecycle, steps
 
@@ -31,7 +30,7 @@ Announce = Callable[[Event], object]
 def settle(app: App, runs: Sequence[Run], announce: Announce | None = None) -> list[bool]:
     """Returns, for each run, whether its lease was still good. Safe to repeat after an error."""
     connection = app.connection
-    involved = [
+    involved = [  # with other jobs, or with the table: a plain job is only settled
         run
         for run in runs
         if run.gate
@@ -64,12 +63,12 @@ def conclude(app: App, holds: Sequence[Hold], announce: Announce | None = None) 
     """Look at jobs that wait for groups: move on those whose members are in, and park the rest."""
     if not holds:
         return
-    connection, tick = app.connection, _keeper(app, holds)
+    connection, tick = app.connection, renewer(app, holds)
     runs, passed = [Run.of(hold) for hold in holds], []
     for run in runs:
         record, join = run.record, run.record.join
         failed_before, record.lapses = record.ended, 0
-        run.spawned = joins.conclude(connection, record, app.policy().keep, tick)
+        run.spawned = joins.advance(connection, record, app.policy().keep, tick)
         if run.spawned is None:
             record.ended, record.revivals = 0.0, record.revivals + bool(failed_before)
             lifecycle.postpone(record, NEVER)
@@ -94,13 +93,8 @@ def cancel(app: App, ids: Sequence[str], hint: str | None = None) -> list[str]:
     while ids:
         found = [r for r in connection.lookup(ids, hint) if r and r.state not in ENDED]
         running = {r.id: r.holder for r in found if r.state is State.RUNNING and not r.join}
-        runs = [
-            Run.of(hold)
-            for queue in {record.queue for record in found}
-            for hold in connection.seize(
-                queue, [record.id for record in found if record.queue == queue], LIVE, app.lease
-            )
-        ]
+        holds = connection.seize_each([(r.id, r.queue) for r in found], LIVE, app.lease)
+        runs = [Run.of(hold) for hold in holds]
         for run in runs:
             if holder := running.get(run.record.id):
                 run.record.worker, run.record.started = holder_of(holder)
@@ -137,7 +131,7 @@ def _before(app: App, runs: list[Run]) -> list[str]:
         if record.state is State.QUEUED and run.spawned is not None:
             at_new_step.append(record)
     joins.prepare(connection, at_new_step + spawned)
-    tick = _keeper(app, [run.hold for run in runs])
+    tick = renewer(app, [run.hold for run in runs])
     for batch in batches(spawned):
         connection.put(batch, owed=True)
         tick()
@@ -172,7 +166,7 @@ def _after(app: App, runs: list[Run], settled: list[Record]) -> None:
     unique.release(connection, [r for r in settled if r.unique and r.state in ENDED])
     for record in settled:
         if record.stashed and record.state in (State.SUCCEEDED, State.CANCELLED):
-            connection.clear(f"stash/{record.id}/")
+            joins.clear_stash(connection, record.id)
 
 
 def _disband(app: App, join: Join) -> None:
@@ -187,16 +181,3 @@ def _disband(app: App, join: Join) -> None:
             live.append([member.id for member in found])
     for ids in reversed(live):
         cancel(app, ids)
-
-
-def _keeper(app: App, holds: Sequence[Hold]) -> Callable[[], None]:
-    """A function to call often during long work, which renews these leases when that is due."""
-    renewed = time.monotonic()
-
-    def tick() -> None:
-        nonlocal renewed
-        if time.monotonic() - renewed > app.lease / 4:
-            renewed = time.monotonic()
-            app.connection.extend(holds, app.lease)
-
-    return tick

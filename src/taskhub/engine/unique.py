@@ -25,6 +25,7 @@ class _Holder(Struct, array_like=True):
     """Whether the key holds until it expires, rather than until the job ends."""
 
 
+PREFIX = "unique/"
 _decode = reader(_Holder)
 
 
@@ -91,7 +92,7 @@ def drop_idle(connection: Connection, entries: list[tuple[str, bytes]], before: 
 
 
 def _key(record: Record) -> str:
-    return f"unique/{record.unique}"
+    return PREFIX + record.unique
 
 
 def _claim(key: str, old: bytes | None, job: Record, now: float) -> Change:

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 
-from taskhub.backend import ENDED, ENDINGS, Broker, Record, group_by
+from taskhub.backend import ENDED, ENDINGS, Broker, Record
 from taskhub.errors import TaskhubError
 
 _POLL = 0.5
 _LINGER = 5.0
 
-Lookup = Callable[[Sequence[str], str | None], list[Record | None]]
+Find = Callable[[Iterable[tuple[str, str | None]]], dict[str, Record | None]]
 Tell = Callable[[Record | None], object]
 
 
 class Watcher:
-    def __init__(self, backend: Broker, lookup: Lookup) -> None:
-        self._backend, self._lookup = backend, lookup
+    def __init__(self, backend: Broker, find: Find) -> None:
+        self._backend, self._find = backend, find
         self._lock = threading.Lock()
-        self._waiting: dict[Tell, tuple[str, str]] = {}
+        self._waiting: dict[Tell, tuple[str, str | None]] = {}
         self._running = self._closed = False
 
     @contextmanager
@@ -29,7 +29,7 @@ class Watcher:
         """Call `tell` with the ended job, or with None to look again. Look once inside, too."""
         try:
             with self._lock:
-                self._waiting[tell] = id, hint or ""
+                self._waiting[tell] = id, hint
                 if not self._running:
                     threading.Thread(target=self._run, name="taskhub-watcher", daemon=True).start()
                     self._running = True
@@ -66,9 +66,9 @@ class Watcher:
                 listener.wait(_POLL)
 
     def _look(self) -> None:
-        for hint, entries in group_by(self._waiting.copy().items(), lambda e: e[1][1]).items():
-            records = self._lookup([id for _, (id, _) in entries], hint or None)
-            for (tell, _), record in zip(entries, records, strict=True):
-                over = record is None or record.state in ENDED
-                if over and self._waiting.pop(tell, None) is not None:
-                    tell(record)
+        waiting = self._waiting.copy()
+        records = self._find(waiting.values())
+        for tell, (id, _) in waiting.items():
+            over = (record := records[id]) is None or record.state in ENDED
+            if over and self._waiting.pop(tell, None) is not None:
+                tell(record)

@@ -10,8 +10,6 @@ from taskhub.rules import steps
 from taskhub.rules.policy import DAY, Policy
 
 SUSPECT = 2
-"""A job with this many strikes runs alone, so that a further crash can only be its own."""
-
 MAX_CRASHES = 3
 UNKNOWN_PATIENCE = 15 * 60
 MAX_LOG = 2**16
@@ -47,8 +45,7 @@ def succeed(
         record.depth += 1
         record.steps = more + (record.steps or [])
     if record.steps and (remaining := steps.following(record)):
-        record.attempts = record.strikes = record.crashes = 0
-        record.expires = record.unknown_since = record.ended = 0.0
+        _start_afresh(record)
         record.options = record.progress = record.join = None
         if result and len(result.data) + steps.weight(remaining) > MAX_RECORD - 2**20:
             message = "the result and the steps that follow are together too large for a record"
@@ -85,10 +82,16 @@ def fail(record: Record, failure: Failure, now: float) -> None:
     record.state, record.ended, record.due = State.FAILED, now, now
 
 
-def crash(record: Record, how: str, alone: bool, now: float) -> None:
-    """Its process died under it. That is held against it only if it was the one job running."""
+def is_suspect(record: Record) -> bool:
+    """It then runs alone, so that a further crash can only be its own."""
+    return record.strikes >= SUSPECT
+
+
+def crash(record: Record, how: str, alone: int, now: float) -> None:
+    """Its process died under it. Only deaths at which it ran `alone` are held against it."""
     record.strikes += 1
     record.crashes += alone
+    record.on_trial = False
     if record.crashes >= MAX_CRASHES:
         message = f"the job's process died under it {record.crashes} times; the last time, {how}"
         fail(record, Failure("Crash", message), now)
@@ -102,10 +105,11 @@ def lapse(record: Record, now: float, saves_trials: bool) -> None:
 
     Only a saved `on_trial` tells which. On a broker that cannot save it, all count as deaths.
     """
-    lapses, record.lapses = record.lapses, 0
-    for _ in range(min(lapses, SUSPECT + MAX_CRASHES)):
-        alone = record.strikes >= SUSPECT and (record.on_trial or not saves_trials)
-        crash(record, "its worker vanished and the lease expired", alone, now)
+    lapses, record.lapses = min(record.lapses, SUSPECT + MAX_CRASHES), 0
+    as_suspect = max(lapses - max(SUSPECT - record.strikes, 0), 0)
+    record.strikes += lapses - 1
+    alone = record.on_trial if saves_trials else as_suspect
+    crash(record, "its worker vanished and the lease expired", alone, now)
 
 
 def await_task(record: Record, now: float) -> None:
@@ -154,13 +158,18 @@ def purge(record: Record, now: float) -> None:
 def revive(record: Record, now: float) -> None:
     """Give a failed job all its attempts again."""
     record.revivals += 1
-    record.attempts = record.strikes = record.crashes = record.lapses = 0
-    record.ended = record.expires = record.unknown_since = 0.0
+    _start_afresh(record)
     record.state, record.due = State.QUEUED, steps.ready(now)
 
 
 def write_log(record: Record, text: str) -> None:
     record.log = (record.log + text)[-MAX_LOG:]
+
+
+def _start_afresh(record: Record) -> None:
+    record.attempts = record.strikes = record.crashes = record.lapses = 0
+    record.ended = record.expires = record.unknown_since = 0.0
+    record.on_trial = False
 
 
 def _end(record: Record, state: State, keep: float, now: float) -> None:

@@ -80,7 +80,8 @@ class Coordinator(Worker):
             self._feeder = Feeder(app, pool, crew, ledger, patience)
             self._upkeep = upkeep = Upkeep(app, pool, crew, ledger, patience)
             duties = [self._feeder.feed_forever, ledger.settle_forever, ledger.announce_forever]
-            duties += [upkeep.renew_forever, upkeep.do_chores_forever, upkeep.report_forever]
+            duties += [upkeep.renew_forever, upkeep.do_chores_forever]
+            duties += [upkeep.report_forever, upkeep.mend_forever]
             threads = [self._start(duty) for duty in duties + [self._end_burst] * burst]
             stack.callback(self._finish, threads)
             self._loop(spawner)

@@ -46,13 +46,14 @@ class Crew:
         """How many sync (0) or async (1) jobs to claim now."""
         if self._suspect and now < self._suspect.since + 0.1:
             return 0  # it is probably quick, and more like it are probably next
-        return sum(min(r.lanes[kind].room(now), r.quota) for r in self._available())
+        return sum(min(r.lanes[kind].room(now), r.most(kind)) for r in self._available())
 
     def dispatch(self, runs: list[Run]) -> list[Run]:
         """Give jobs to runners, and return those that there is no room for."""
         now = self.last_active = time.monotonic()
-        if any(run.record.strikes >= lifecycle.SUSPECT for run in runs):
-            runs = self._isolate(runs, now)
+        if suspects := [r for r in runs if r.record.strikes and lifecycle.is_suspect(r.record)]:
+            runs = [run for run in runs if not lifecycle.is_suspect(run.record)]
+            self._isolate(suspects, now)
         if not self._boot.coroutines:
             return self._share(runs, 0, now)
         by_kind: tuple[list[Run], list[Run]] = [], []
@@ -121,7 +122,8 @@ class Crew:
         for measure in measures:
             if not runs:
                 break
-            rooms = sorted((min(measure(r.lanes[kind]), r.quota), i) for i, r in enumerate(runners))
+            sizes = (min(measure(runner.lanes[kind]), runner.most(kind)) for runner in runners)
+            rooms = sorted((size, i) for i, size in enumerate(sizes))
             for place, (room, i) in enumerate(rooms):
                 runner, lane = runners[i], runners[i].lanes[kind]
                 if count := min(room, len(runs) // (len(rooms) - place)):
@@ -131,21 +133,21 @@ class Crew:
                         wire.ring(self._bell)  # a lone job's runner will ring when it is done
         return runs
 
-    def _isolate(self, runs: list[Run], now: float) -> list[Run]:
-        """Set a runner aside for one suspect at a time, and return the jobs that are not suspects.
+    def _isolate(self, suspects: list[Run], now: float) -> None:
+        """Set a runner aside for one suspect at a time.
 
         Other suspects are handed back before it starts, or they would be blamed for its crash.
         """
         self.slow_down()
-        suspects = [run for run in runs if run.record.strikes >= lifecycle.SUSPECT]
         if self._suspect:
             for run in suspects:
                 lifecycle.postpone(run.record, self._app.connection.clock.estimate() + 0.5)
         elif runners := self._available():
             self._suspect = _Suspect(suspects.pop(0), min(runners, key=Runner.held), now)
             wire.ring(self._bell)
+        for run in suspects:
+            lifecycle.release(run.record)
         self._finish(suspects, now)
-        return [run for run in runs if run.record.strikes < lifecycle.SUSPECT]
 
     def _start_suspect(self, now: float) -> None:
         suspect = self._suspect
@@ -154,6 +156,7 @@ class Crew:
         runner = suspect.runner
         if runner.retiring or not (suspect.waiting or runner.held()):
             if suspect.waiting:
+                lifecycle.release(suspect.run.record)
                 self._finish([suspect.run], now)
             if suspect.waiting or not runner.held():
                 self._suspect = None

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import tempfile
+import termios
 from array import array
 from collections import deque
 from contextlib import suppress
@@ -26,8 +27,6 @@ from taskhub.worker.wire import STOP_CELL, WORD, Boot, Ends, Jobs
 _MAX_TICKETS = 2048
 """As many as any system's pipe has room for."""
 
-_MAX_FREE = _MAX_TICKETS // 4
-
 
 class Running(Struct):
     since: float
@@ -39,8 +38,7 @@ class Running(Struct):
 class Lane:
     def __init__(self, kind: int, slots: int, prefetch: int) -> None:
         self.slots = slots
-        most = min(prefetch, _MAX_TICKETS - min(slots, _MAX_FREE))
-        self.pace = Pace(max(slots, 1), most if slots else 0)
+        self.pace = Pace(max(slots, 1), prefetch if slots else 0)
         self.runs: dict[int, Run] = {}
         """By ticket, all that it has been given and has not reported."""
         self.tickets, self._ticket_writer = os.pipe()
@@ -57,7 +55,7 @@ class Lane:
         self._taken_back: list[int] = []
 
     def free(self) -> int:
-        return max(min(self.slots - len(self.runs), _MAX_FREE), 0)
+        return max(self.slots - len(self.runs), 0)
 
     def room(self, now: float) -> int:
         """How many more it should be given now: none, while it has over half its prefetch left."""
@@ -144,6 +142,12 @@ class Runner:
 
     def held(self) -> int:
         return len(self.lanes[0].runs) + len(self.lanes[1].runs)
+
+    def most(self, kind: int) -> int:
+        """The most jobs that it can be given now. A write to a full pipe of tickets would block."""
+        unread = array("i", [0])
+        fcntl.ioctl(self.lanes[kind].tickets, termios.FIONREAD, unread)
+        return min(self.quota, _MAX_TICKETS - unread[0] // WORD)
 
     def started(self) -> list[int]:
         """The tickets in its cells: of the running jobs, and of the last to run in idle cells."""

@@ -41,17 +41,18 @@ class Upkeep:
         while not self._crew.closed:
             self._try(self._do_chores)
 
+    def mend_forever(self) -> None:
+        mender = Mender(self._connection)
+        while not self._patience.over.wait(deploys.INTERVAL) and not self._crew.closed:
+            self._try(lambda: deploys.sync(self._app))
+            self._try(mender.step)
+
     def report_forever(self) -> None:
-        synced, mender = time.monotonic(), Mender(self._connection)
         while True:
             if self._connection.has_store:
                 self._try(self._report)
             if self._patience.over.wait(presence.INTERVAL):
                 break
-            if time.monotonic() > synced + deploys.INTERVAL and not self._crew.closed:
-                synced = time.monotonic()
-                self._try(lambda: deploys.sync(self._app))
-                self._try(mender.step)
         if self._connection.has_store and self._patience.down_since is None:
             with suppress(TaskhubError):
                 presence.record(self._connection, self._ledger.tallies)
