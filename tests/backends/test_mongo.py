@@ -193,6 +193,13 @@ def test_a_claim_and_a_settle_are_read_back_after_a_lost_reply(store):
     assert store.counts() == {"q": Counts(queued=1, failed=2)}
 
 
+def test_a_claim_of_one_is_read_back_after_a_lost_reply(store):
+    store.put(jobs(2))
+    lose_reply(store, "find_one_and_update")
+    assert ids(store.claim("q", 1, "t", 60).holds) == ids(jobs(1))
+    assert store.counts() == {"q": Counts(queued=1, running=1)}
+
+
 def test_a_claim_that_loses_its_whole_batch_takes_the_next(store, connect):
     store.put(jobs(4))
     around_next(store, "update_many", lambda: connect().claim("q", 2, "rival", 60))

@@ -84,7 +84,7 @@ class MongoDB(Keys, Store):
                     break
             if not found:
                 return Claim([], self._next_due(queue, now))
-        if (early := max(document["at"] for document in found) - (now - _TICK)) > 0:
+        if (early := max(min(hold.record.due, now) for hold in holds) - (now - _TICK)) > 0:
             time.sleep(early)
         return Claim(holds)
 
@@ -198,13 +198,20 @@ class MongoDB(Keys, Store):
         while True:
             now = self._now()
             lease = documents.lease(token, now + seconds)
-            first = self._jobs.find_one_and_update(
-                documents.claimable(queue, now), lease, sort=ORDER[1:], hint="order"
-            )
+            try:
+                first = self._jobs.find_one_and_update(
+                    documents.claimable(queue, now), lease, sort=ORDER[1:], hint="order"
+                )
+            except ConnectionFailure:
+                # Perhaps only the reply was lost. Leasing it again shows that the lease will last.
+                ours = self._in_order({"queue": queue, "rank": RUNNING, "token": token}, limit=1)
+                if ours and self._update(_held(_holds(ours, token)), lease):
+                    return ours, now
+                raise
             if first is None or first["rank"] != RUNNING:
                 return [first] if first else [], now
             # An expired lease comes first in the index, but its job must go back to its place.
-            self._update({"_id": {"$in": [first["_id"]]}, "token": token}, LAPSE)
+            self._update(_held(_holds([first], token)), LAPSE)
             self._return_expired(queue, now)
 
     def _next_due(self, queue: str, now: float) -> float | None:
