@@ -94,6 +94,7 @@ def test_a_failed_group_is_counted_found_and_retried(sh, shop):
     group = shop.hub.group([shop.divide.call(1, 0)]).enqueue()
     shop.hub.run_pending()
     assert sh("stats").out.splitlines()[-1].split() == ["(groups)", "0", "0", "0", "1", "1"]
+    assert sh("stats", "--json").json["(groups)"]["failed"] == 1
     assert sh("jobs", "-s", "failed", "--task", "(group)", "--ids").out.split() == [group.id]
     member = group.members()[0].id
     for words, retried in [([group.id], 1), (["--task=(group)"], 1), ([group.id, member], 2)]:

@@ -38,7 +38,7 @@ def stats(hub: Hub, watch: bool, until_idle: bool, interval: float, as_json: boo
             emit(
                 {
                     queue: asdict(each) | {"total": each.total, "paused": queue in paused}
-                    for queue, each in counts.items()
+                    for queue, each in _rows(counts)
                 }
             )
     elif watch and screen.console.is_terminal:
@@ -66,15 +66,19 @@ def _watch(hub: Hub, interval: float, until_idle: bool) -> Iterator[Reading]:
         was_idle = idle
 
 
-def _table(hub: Hub, counts: Stats, paused: frozenset[str]) -> Text:
+def _rows(counts: Stats) -> list[tuple[str, Counts]]:
     groups = [("(groups)", Counts(failed=counts.failed_groups))] if counts.failed_groups else []
+    return [*counts.items(), *groups]
+
+
+def _table(hub: Hub, counts: Stats, paused: frozenset[str]) -> Text:
     rows = [
         [
             screen.line(queue) + screen.text(" (paused)" * (queue in paused), "bold yellow"),
             *(_number(getattr(each, state), screen.COLOURS[state]) for state in _STATES),
             _number(each.total, "bold"),
         ]
-        for queue, each in [*counts.items(), *groups]
+        for queue, each in _rows(counts)
     ]
     if not rows:
         return screen.text(f"No job is waiting, running or failed in namespace {hub.namespace}.")
