@@ -17,7 +17,7 @@ SHARES = {State.FAILED: 0.3, State.SUCCEEDED: 0.1, State.SCHEDULED: 0.1, State.Q
 
 
 def operating(server: Server, fresh, rounds: int):
-    size, url = server.backlog if server.name != "MongoDB" else 10_000, fresh("operating")
+    size, url = server.stored, fresh("operating")
     yield "jobs stored", "taskhub", size
     with Hub(url) as hub, TestClient(Dashboard(hub, authorize=lambda request: True)) as client:
         fill(hub, size)

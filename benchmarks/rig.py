@@ -33,7 +33,7 @@ SETTINGS = {
     "store": None,
     "warm": False,
 }
-PATIENCE = 300
+PATIENCE = 600
 
 
 class Drain(NamedTuple):
@@ -115,8 +115,8 @@ class Trial(ExitStack):
     def idle(self) -> float:
         """The percentage of a core that the workers use."""
         before = self.cpu()
-        time.sleep(8)
-        return 100 * (self.cpu() - before) / 8
+        time.sleep(16)
+        return 100 * (self.cpu() - before) / 16
 
     def cpu(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self._processes(self.workers))

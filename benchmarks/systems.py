@@ -54,7 +54,8 @@ class Server:
     """The first is the one that stands beside taskhub in the wider trials."""
     pace: int
     """About the jobs that a peer drains in a second, which sets the size of the trials."""
-    backlog: int
+    stored: int
+    """The jobs that an operator looks through."""
     schedules: int
 
     @contextmanager
@@ -86,5 +87,5 @@ SERVERS = [
     Server("Redis", [DRAMATIQ, TASKIQ, HUEY, BULLMQ, CELERY], 6000, 1_000_000, 100_000),
     Server("SQLite", [HUEY], 6000, 1_000_000, 100_000),
     Server("RabbitMQ", [DRAMATIQ, CELERY], 3000, 100_000, 200),
-    Server("MongoDB", [CELERY], 200, 50_000, 500),
+    Server("MongoDB", [CELERY], 200, 10_000, 500),
 ]

@@ -140,7 +140,7 @@ def features(server: Server, fresh, rounds: int):
 
 def footprint(server: Server, fresh, rounds: int):
     """Last of all, since it leaves large backlogs behind."""
-    count, backlog = 10 * server.pace, server.backlog
+    count, backlog = 10 * server.pace, 1_000_000
     with Trial(TASKHUB, fresh) as trial:
         trial.client("bulk", 1000)
         began = time.time()
@@ -154,19 +154,19 @@ def footprint(server: Server, fresh, rounds: int):
         trial.client("schedules", server.schedules)
         trial.drain(1)
         yield "idle worker beside them, % of a core", "taskhub", trial.idle()
-    yield "size of the backlog", "taskhub", backlog
     with Trial(TASKHUB, fresh) as trial:
         trial.client("scheduled", backlog)
-        yield "drain beside a backlog of scheduled jobs", "taskhub", trial.drain(count).rate
+        drain = trial.drain(count, to_the_end=False)
+        yield "drain beside a million scheduled jobs", "taskhub", drain.rate
     with Trial(TASKHUB, fresh) as trial:
         trial.client("bulk", backlog)
         yield from _redis_bytes(server, trial, "waiting", backlog)
         drain = trial.drain(count, fill=None, to_the_end=False)
-        yield "drain with the backlog waiting", "taskhub", drain.rate
-        yield "worker memory with the backlog waiting, MB", "taskhub", drain.memory
+        yield "drain with a million waiting", "taskhub", drain.rate
+        yield "worker memory with a million waiting, MB", "taskhub", drain.memory
         if server.pace > 1000:
             trial.wait_for(backlog)
-            yield "worker memory after the whole backlog, MB", "taskhub", trial.memory()
+            yield "worker memory after them all, MB", "taskhub", trial.memory()
         yield from _redis_bytes(server, trial, "kept", backlog)
 
 

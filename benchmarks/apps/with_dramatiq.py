@@ -17,7 +17,7 @@ else:
 dramatiq.set_broker(broker)
 
 if settings.middleware:
-    broker.add_middleware(dramatiq.Middleware())
+    broker.add_middleware(type("Passing", (dramatiq.Middleware,), {})())
 failed = set()
 
 
