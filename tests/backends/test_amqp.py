@@ -200,6 +200,25 @@ def test_another_process_counts_running_jobs_until_their_holder_is_gone(broker, 
     expect_counts(broker, queued=70)
 
 
+def test_no_new_queue_that_passes_messages_on_is_deleted(broker, monkeypatch):
+    """That can end the server's dead-lettering, and so all delays, until it restarts."""
+    declare, delete, arguments, deleted = Topology.declare, Channel.delete, {}, []
+
+    def declaring(self, *methods):
+        arguments.update({m.queue: m.arguments for m in methods if m.NAME == "Queue.Declare"})
+        return declare(self, *methods)
+
+    def deleting(self, queue, **options):
+        deleted.append(queue)
+        delete(self, queue, **options)
+
+    monkeypatch.setattr(Topology, "declare", declaring)
+    monkeypatch.setattr(Channel, "delete", deleting)
+    broker.put([job(due=time.time() + 1)])
+    assert deleted
+    assert not any("x-dead-letter-strategy" in arguments[queue] for queue in deleted)
+
+
 def test_a_deleted_queue_is_declared_again(broker, stranger, name):
     assert not ready(broker)
     stranger.queue_delete(name)

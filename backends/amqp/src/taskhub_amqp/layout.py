@@ -57,8 +57,16 @@ class Layout:
         arguments = (_QUORUM if self.quorum else {"x-queue-type": "classic"}) | (arguments or {})
         return spec.Queue.Declare(queue=name, durable=True, arguments=arguments)
 
+    def decoy(self, name: str) -> Method:
+        """A quorum queue that may be deleted at once, unlike a `timed` one."""
+        return self.durable(name, _QUORUM | {"x-expires": 60_000})
+
     def timed(self, name: str, milliseconds: int, then: str, **more: int) -> Method:
-        """A queue that passes its messages on. Only a quorum queue does that without loss."""
+        """A queue that passes its messages on. Only a quorum queue does that without loss.
+
+        Never delete one that is new. The server's process for it then crashes as it starts, again
+        and again, until the node gives up on all such queues, other programs' too.
+        """
         arguments = {
             "x-message-ttl": milliseconds,
             "x-dead-letter-exchange": then,

@@ -5,6 +5,7 @@ What is left in it, when its holder dies or lets go, passes on to the front of t
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from itertools import count
 
@@ -19,6 +20,8 @@ from taskhub_amqp.topology import Topology
 
 _TICKET = "taskhub-ticket"
 _WEEK = 7 * 86_400_000
+_SETTLING = 5.0
+"""Seconds for which a `Layout.timed` queue counts as new. One that is left expires in a week."""
 
 
 class Shelter:
@@ -29,6 +32,7 @@ class Shelter:
         self._tickets = count()
         self._expected: dict[int, Callable[[Delivery], None]] = {}
         self._used_to_return = False
+        self._settled_at = 0.0
 
     def admit(self, post: Post, on_arrival: Callable[[Delivery], None]) -> None:
         """Send a copy. A quorum queue delivers it only once it is safely stored."""
@@ -44,6 +48,7 @@ class Shelter:
             topology.secure()
             self._consumer = self._channel.consume(name, self._receive, UNLIMITED)
             self._channel.sync()
+            self._settled_at = time.monotonic() + _SETTLING
         self._expected[ticket := next(self._tickets)] = on_arrival
         content = encode(post.record, post.reply, {_TICKET: ticket}, post.source)
         topology.server.tell([Message(name, topology.layout.name(*home), *content)], wait=False)
@@ -53,8 +58,8 @@ class Shelter:
         self._channel.nack([delivery.tag for delivery in deliveries], requeue=False)
 
     def close(self) -> None:
-        """Remove the queue, unless a job may still be on its way out of it."""
-        if self._consumer and not self._used_to_return:
+        """Remove the queue, unless it is new or a job may still be on its way out of it."""
+        if self._consumer and not self._used_to_return and time.monotonic() > self._settled_at:
             self._channel.delete(self._name)
 
     def _receive(self, delivery: Delivery) -> None:

@@ -77,7 +77,7 @@ class Topology:
         another process is still creating, which the server calls ready before it can be used.
         """
         decoy = self.layout.shared(f"decoy.{new_id()}")
-        self.declare(self.layout.timed(decoy, 0, "", expires=60_000))
+        self.declare(self.layout.decoy(decoy))
         # While a node is down a deletion takes five seconds, and holds up its channel.
         self._sweeper.get().delete(decoy, patience=0.1)
 
