@@ -8,7 +8,7 @@ import pytest
 
 from taskhub import Hub, Unavailable
 from taskhub.backend import new_id
-from taskhub.engine import chores
+from taskhub.engine import chores, renewal
 from taskhub.engine.intake import Intake
 from taskhub.engine.mending import Mender
 from taskhub.engine.run import Report
@@ -211,6 +211,15 @@ def test_a_schedule_whose_first_timer_gave_up_on_it_gets_another(stage):
     assert stage.ran == [1]
 
 
+def test_leases_that_run_out_before_a_job_is_started_are_not_held_against_it(stage):
+    job = stage.hub.task(name="one", attempts=1)(lambda: 1).enqueue()
+    for _ in range(10):
+        assert Intake(stage.hub._app).claim("default", 1).ready
+        stage.skip(LEASE + 1)
+    stage.hub.run_pending()
+    assert job.result(0) == 1
+
+
 def test_claims_whose_replies_were_lost_are_not_held_against_a_job(stage):
     job = stage.hub.task(name="one", attempts=1)(lambda: 1).enqueue()
     for _ in range(4):
@@ -232,7 +241,9 @@ def test_a_job_that_keeps_killing_its_whole_worker_fails(stage, options):
         chores.do_some(app)
         batch = Intake(app).claim("default", 1)
         settle(app, batch.aside)
-        starts += len(batch.ready)  # and the worker dies with it
+        for run in batch.ready:
+            renewal.put_on_trial(app, run)
+            starts += 1  # and the worker dies with it
         stage.skip(LEASE + 1)
     assert (starts, job.status(), job.info().crashes) == (5, "failed", 3)
     assert "Crash" in job.info().last_error

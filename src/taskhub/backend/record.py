@@ -144,7 +144,7 @@ class Record(Struct, omit_defaults=True, gc=False):
     crashes: Count = 0
     """Those of the strikes at which this job was running alone."""
     on_trial: bool = False
-    """Saved when a worker has it in hand to run alone: a lapse is held against it only then."""
+    """Saved as it is about to run alone. A lease that runs out is held against it only then."""
     unknown_since: Time = 0.0
     parked: Time = 0.0
     """While it waits for a limit: the `due` that it had, which is its place in line."""

@@ -13,7 +13,7 @@ from taskhub.client.enqueue import aenqueue, enqueue
 from taskhub.client.job import Job
 from taskhub.client.lease import Lease
 from taskhub.client.twins import twin
-from taskhub.engine import chores, gates, pausing
+from taskhub.engine import chores, gates, pausing, renewal
 from taskhub.engine.app import App
 from taskhub.engine.intake import Intake
 from taskhub.engine.run import Report
@@ -148,6 +148,7 @@ class Queue:
                 if not (done := chores.do_some(app)).holds:
                     return None, min(filter(None, (batch.next_due, done.next_due)), default=None)
             for run in batch.ready:
+                renewal.put_on_trial(app, run)
                 try:
                     return Lease(app, run, self._messages.decode(run.record)[0][0], owner), None
                 except Exception as error:

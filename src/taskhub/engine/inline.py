@@ -13,7 +13,7 @@ from taskhub.engine.capture import capturing
 from taskhub.engine.current import RunningJob
 from taskhub.engine.execution import execute
 from taskhub.engine.intake import Intake
-from taskhub.engine.renewal import keeping
+from taskhub.engine.renewal import keeping, put_on_trial
 from taskhub.engine.run import Report, Run
 from taskhub.engine.settlement import settle
 from taskhub.rules import lifecycle
@@ -51,6 +51,7 @@ def _queues(app: App) -> list[str]:
 
 def _attempt(app: App, run: Run) -> None:
     connection, began = app.connection, time.monotonic()
+    put_on_trial(app, run)
     with keeping(app, run):
         job = RunningJob(run.record, run.hold.delivery, run.note)
         attempt = partial(Context().run, execute, app, job)

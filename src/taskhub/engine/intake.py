@@ -68,11 +68,6 @@ class Intake:
             gates.admit(connection, limited, lease)
             batch.aside += [run for run in limited if not run.admitted]
             batch.ready = [run for run in batch.ready if run.admitted or not run.gate]
-        struck = [run.hold for run in batch.ready if run.record.strikes]
-        if suspects := [hold for hold in struck if lifecycle.is_suspect(hold.record)]:
-            for hold in suspects:
-                hold.record.on_trial = True
-            connection.extend(suspects, lease, save=True)
         return batch
 
     def _other_definition(self, hold: Hold) -> Definition | None:

@@ -16,6 +16,7 @@ from taskhub.engine.app import App
 from taskhub.engine.events import Outcome
 from taskhub.engine.run import Run
 from taskhub.errors import TaskhubError
+from taskhub.rules import lifecycle
 
 TICK = 0.1
 
@@ -35,7 +36,7 @@ def due(app: App, runs: Sequence[Run]) -> list[tuple[Run, Hold]]:
             continue
         if run.unsaved and age > _SAVE_DELAY and run.outcome is None:
             run.unsaved = False
-            found.append((run, replace(run.hold, record=replace(run.record))))
+            found.append((run, _snapshot(run)))
         elif age > min(app.lease_of(run.hold.queue) / 4, poll):
             found.append((run, run.hold))
     return found
@@ -56,6 +57,13 @@ def renew(app: App, pairs: Sequence[tuple[Run, Hold]], seconds: float | None = N
             gates.renew(connection, slots, lease)
         for run in kept:
             run.renewed = began
+
+
+def put_on_trial(app: App, run: Run) -> None:
+    """Before a suspect starts: have the backend remember that it did, should this process die."""
+    if lifecycle.is_suspect(run.record):
+        run.record.on_trial = True
+        renew(app, [(run, _snapshot(run))])
 
 
 def mourn(app: App, runs: list[Run]) -> None:
@@ -80,6 +88,10 @@ def renewer(app: App, holds: Sequence[Hold]) -> Callable[[], None]:
             app.connection.extend(holds, app.lease)
 
     return tick
+
+
+def _snapshot(run: Run) -> Hold:
+    return replace(run.hold, record=replace(run.record))
 
 
 class _Keeper:

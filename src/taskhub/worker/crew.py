@@ -36,7 +36,7 @@ class Crew:
         self._numbers = itertools.count()
         self._vacant = dict.fromkeys(range(pool.processes), 0.0)
         """Each index without a runner, and when to start one."""
-        self._suspect: _Suspect | None = None
+        self._suspect: Suspect | None = None
         self.changed = ledger.changed
         self.runners: dict[int, Runner] = {}
         self.has_started = self.closed = self._dozing = False
@@ -60,6 +60,12 @@ class Crew:
         for run in runs:
             by_kind[kind_of(run)].append(run)
         return self._share(by_kind[0], 0, now) + self._share(by_kind[1], 1, now)
+
+    def accused(self) -> Suspect | None:
+        """The suspect, if it is yet to be put on trial, which is not for this thread to wait on."""
+        suspect = self._suspect
+        is_next = suspect and suspect.waiting and not suspect.runner.held()
+        return suspect if suspect and is_next and not suspect.on_trial else None
 
     def tend(self, now: float) -> None:
         for runner in self.runners.values():
@@ -143,7 +149,7 @@ class Crew:
             for run in suspects:
                 lifecycle.postpone(run.record, self._app.connection.clock.estimate() + 0.5)
         elif runners := self._available():
-            self._suspect = _Suspect(suspects.pop(0), min(runners, key=Runner.held), now)
+            self._suspect = Suspect(suspects.pop(0), min(runners, key=Runner.held), now)
             wire.ring(self._bell)
         for run in suspects:
             lifecycle.release(run.record)
@@ -154,13 +160,13 @@ class Crew:
         if suspect is None:
             return
         runner = suspect.runner
-        if runner.retiring or not (suspect.waiting or runner.held()):
+        if runner.retiring or suspect.run.lost or not (suspect.waiting or runner.held()):
             if suspect.waiting:
                 lifecycle.release(suspect.run.record)
                 self._finish([suspect.run], now)
             if suspect.waiting or not runner.held():
                 self._suspect = None
-        elif suspect.waiting and not runner.held():
+        elif suspect.waiting and suspect.on_trial and not runner.held():
             self.last_active = now
             if not self._ledger.unsettled() or now > suspect.since + 1:
                 runner.lanes[kind_of(suspect.run)].give([suspect.run], now)
@@ -195,12 +201,12 @@ class Crew:
             self._ledger.add(runs)
 
 
-class _Suspect:
+class Suspect:
     """A job that was in hand at several crashes, and the runner that it is to have to itself."""
 
     def __init__(self, run: Run, runner: Runner, since: float) -> None:
         self.run, self.runner, self.since = run, runner, since
-        self.waiting = True
+        self.waiting, self.on_trial = True, False
 
 
 def kind_of(run: Run) -> int:

@@ -6,7 +6,7 @@ import time
 from contextlib import closing
 
 from taskhub.backend import BATCH, Listener
-from taskhub.engine import pausing
+from taskhub.engine import pausing, renewal
 from taskhub.engine.app import App
 from taskhub.engine.intake import Batch, Intake
 from taskhub.rules import lifecycle
@@ -30,8 +30,8 @@ class _Line:
         """Whether the jobs at its head seem to be sync or async."""
         self.probe_at = 0.0
         """When to see, with no room for that kind, whether the other kind has come to the head."""
-        self.was_empty = False
-        """The next job is then claimed alone, since one is the quickest to get and to start."""
+        self.singly = False
+        """Whether to claim one job. After a lull that is quickest, and suspects run one by one."""
         self.skim = 0
         """Extra jobs to claim, because the last ones were not to start and took no room."""
 
@@ -62,6 +62,9 @@ class Feeder:
 
     def _turn(self, listener: Listener) -> None:
         crew = self._crew
+        if suspect := crew.accused():
+            renewal.put_on_trial(self._app, suspect.run)
+            suspect.on_trial = True
         with crew.changed:
             now = time.monotonic()
             rooms = (0, 0) if self._ledger.is_behind() else (crew.room(0, now), crew.room(1, now))
@@ -90,7 +93,7 @@ class Feeder:
             if line.look_at <= now:
                 limit = rooms[line.kind] or int(self._mixed and now >= line.probe_at)
                 if limit:
-                    return line, 1 if line.was_empty else min(limit + line.skim, BATCH)
+                    return line, 1 if line.singly else min(limit + line.skim, BATCH)
         return None, 0
 
     def _claim(self, line: _Line, limit: int) -> None:
@@ -111,8 +114,9 @@ class Feeder:
             lifecycle.release(run.record)
         if spare or batch.aside:
             self._ledger.add(spare + batch.aside)
-        line.was_empty = not (batch.ready or batch.aside)
-        if line.was_empty:
+        empty = not (batch.ready or batch.aside)
+        line.singly = empty or any(lifecycle.is_suspect(run.record) for run in batch.ready[-1:])
+        if empty:
             line.look_at = now + clock.until(batch.next_due, self._poll)
         line.skim = 0 if spare else 2 * len(batch.aside)
         if not self._strict:
