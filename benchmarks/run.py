@@ -8,6 +8,7 @@ import json
 import sys
 import traceback
 
+import psutil
 import report
 from systems import ROOT, SERVERS
 from trials import SECTIONS, import_time
@@ -31,6 +32,7 @@ for server in SERVERS:
             if section.__name__ not in (args.section or [section.__name__]):
                 continue
             rows = {}
+            psutil.cpu_times_percent()
             try:
                 for row, column, figure in section(server, fresh, args.rounds):
                     rows.setdefault(row, {})[column] = figure
@@ -40,6 +42,8 @@ for server in SERVERS:
             except Exception:  # the other sections go on
                 traceback.print_exc()
                 rows = {}
+            if (stolen := getattr(psutil.cpu_times_percent(), "steal", 0)) > 1:
+                print(f"the host took {stolen}% of the CPU: run {section.__name__} again")
             results[section.__name__][server.name] = rows
             SAVED.write_text(json.dumps(results))
 
