@@ -11,6 +11,7 @@ from random import Random
 
 import psutil
 
+from faults.history import wait_until
 from faults.rig import CLUSTERS, Rig
 from servers import rabbitmq, redis
 
@@ -117,8 +118,12 @@ def fail_over(rig, random):
         dead = cluster.kill_primary(random.choice(["{taskhub}", "{taskhub:default}"]))
     else:
         dead = cluster.kill_primary()
+    # Workers can seem to be back by the jobs in their hands, so the producers must show it too.
+    surely_after = time.monotonic() + 1
     yield None
     yield None
+    latest = rig.history.latest
+    assert wait_until(lambda: all(latest[p.name] > surely_after for p in rig.producers), 90)
     dead.start()
     if not isinstance(cluster, rabbitmq.Cluster):
         cluster.start()  # which waits for the replicas to catch up
