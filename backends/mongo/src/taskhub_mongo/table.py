@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
-from pymongo import UpdateOne
+from pymongo import InsertOne, UpdateOne
 
 from taskhub.backend import Change
 from taskhub_mongo.connection import Connection, refused
 from taskhub_mongo.documents import Document, date
 
 _IMMUTABLE_FIELD, _DUPLICATE_KEY = 66, 11000
+_MANY = 4
 _LIVE = {"$gt": [{"$ifNull": ["$expires", {"$add": ["$$NOW", 1]}]}, "$$NOW"]}
 
 
@@ -31,13 +34,19 @@ class Keys:
         if not changes:
             return []
         with self._connection.use(writes_keys=True):
-            updates = [_update(change) for change in changes]
-            lost = refused(
-                lambda: self._connection.keys.bulk_write(updates, ordered=False),
-                _IMMUTABLE_FIELD,
-                _DUPLICATE_KEY,
-            )
-        return [index not in lost for index in range(len(changes))]
+            # An insert costs the server a small part of what an update does. One that is refused
+            # gets its update after all, since the key may only have expired.
+            fresh = [change for change in changes if change.old is None]
+            made = self._write(fresh, _insert) if len(fresh) >= _MANY else set()
+            made |= self._write([change for change in changes if change.key not in made], _update)
+        return [change.key in made for change in changes]
+
+    def _write(self, changes: list[Change], statement: Callable[[Change], Any]) -> set[str]:
+        """Returns the keys whose statements did not fail."""
+        statements = [statement(change) for change in changes]
+        write = partial(self._connection.keys.bulk_write, statements, ordered=False)
+        lost = refused(write, _IMMUTABLE_FIELD, _DUPLICATE_KEY) if changes else set()
+        return {change.key for index, change in enumerate(changes) if index not in lost}
 
     def _entries(self, keys: Document, limit: int) -> list[tuple[str, bytes]]:
         if not limit:  # which to MongoDB means all
@@ -47,20 +56,29 @@ class Keys:
             return [(entry["_id"], entry["value"]) for entry in found.sort("_id")]
 
 
+def _insert(change: Change) -> InsertOne[Document]:
+    return InsertOne(_entry(change))
+
+
 def _update(change: Change) -> UpdateOne:
     """A statement that fails unless the key holds `change.old`.
 
     A bulk write says which statements failed but not which matched, so a mismatch is made into an
-    error, by an attempt to change `_id`. A removed key is one that expired long ago.
+    error, by an attempt to change `_id`.
     """
+    present = {"$cond": [_LIVE, {"$ifNull": ["$digest", None]}, None]}
+    choice = [{"$eq": [present, _digest(change.old)]}, {"$literal": _entry(change)}, {"_id": None}]
+    return UpdateOne({"_id": change.key}, [{"$replaceWith": {"$cond": choice}}], upsert=True)
+
+
+def _entry(change: Change) -> Document:
+    """A removed key is one that expired long ago."""
     entry: Document = {"_id": change.key, "value": change.new, "digest": _digest(change.new)}
     if change.new is None:
         entry["expires"] = date(0)
     elif change.expires is not None:
         entry["expires"] = date(change.expires)
-    present = {"$cond": [_LIVE, {"$ifNull": ["$digest", None]}, None]}
-    choice = [{"$eq": [present, _digest(change.old)]}, {"$literal": entry}, {"_id": None}]
-    return UpdateOne({"_id": change.key}, [{"$replaceWith": {"$cond": choice}}], upsert=True)
+    return entry
 
 
 def _digest(value: bytes | None) -> bytes | None:

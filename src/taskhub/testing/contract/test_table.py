@@ -108,6 +108,15 @@ def test_a_prefix_is_not_a_pattern(table):
     assert [keys(table, name) for name in names] == [[name] for name in names]
 
 
+def test_a_batch_of_new_keys_takes_the_removed_ones_and_leaves_the_live(table):
+    fill(table, {"live": b"1", "removed": b"1"})
+    assert table.swap([Change("removed", b"1", None)]) == [True]
+    names = ["a", "live", "b", "removed", "c"]
+    made = table.swap([Change(name, None, b"2") for name in names])
+    assert made == [True, False, True, True, True]
+    assert table.get(names) == [b"2", b"1", b"2", b"2", b"2"]
+
+
 def test_a_store_takes_a_full_batch_of_keys(store):
     entries = {f"k{index:04}": b"%d" % index for index in range(BATCH)}
     fill(store, entries)
