@@ -20,6 +20,9 @@ with suppress(ImportError):  # on Windows, the worker must get far enough to ref
 _MAX_TICKETS = 2048
 """As many as any system's pipe has room for."""
 
+_WORTH_A_CLAIM = 500
+"""So many jobs are claimed as soon as they fit, and fewer only if they are half the prefetch."""
+
 
 class Lane:
     """A pipe of jobs and a pipe of their tickets, for a runner's threads or its coroutines."""
@@ -47,9 +50,9 @@ class Lane:
         return max(self.slots - len(self.jobs), 0)
 
     def room(self, now: float) -> int:
-        """How many more it should be given now: none, while it has over half its prefetch left."""
+        """How many more it should be given now: none, until it has room for a claim's worth."""
         prefetch, waiting = self.prefetch.size(), max(len(self.jobs) - self.slots, 0)
-        if now < self.stalled_until or waiting > prefetch // 2:
+        if now < self.stalled_until or waiting > max(prefetch // 2, prefetch - _WORTH_A_CLAIM):
             return 0
         return self.free() + prefetch - waiting
 

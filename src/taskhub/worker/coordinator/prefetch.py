@@ -8,7 +8,7 @@ HORIZON = 0.03
 STALE = 0.1
 """Jobs that have waited this long in a lane are taken back, for whoever is free."""
 
-_OVERHEAD = 15e-6
+_OVERHEAD = 10e-6
 
 
 class Prefetch:
