@@ -7,6 +7,7 @@ import pytest
 
 from servers.redis import Redis
 from taskhub import Activity, Hub, State
+from taskhub.cli.output import note
 from taskhub.core.events import Tally, WorkerReport
 from taskhub.dashboard import Dashboard, charts, listing, text
 from taskhub.features.presence import Presence
@@ -240,10 +241,25 @@ def test_a_jobs_text_loses_colours_passwords_and_excess():
         ("https://ada:pw@example.com?mail=a@b.com", "https://ada:***@example.com?mail=a@b.com"),
         ("redis://:1234@cache", "redis://:***@cache"),
         ("pg://app:12?x#y@z@db", "pg://app:***@db"),
+        ("no answer from http://api:8000, so a@b.com got no mail", None),
+        ("no redis://u:123?a=b@h today", "no redis://u:***@h today"),
+        ("amqp://u:a/b@h/v", "amqp://u:***@h/v"),
+        ("redis://u:hunter 2@h", "redis://u:***@h"),
+        ("redis://h/0?password=pw&db=1", "redis://h/0?password=***&db=1"),
+        ("https://u:123#pw@h", "https://u:***@h"),
+        ('["https://a/b","redis://u:123?a=b@h"]', '["https://a/b","redis://u:***@h"]'),
+        ("redis://u:one;token=two@three", "redis://***"),
     ],
 )
-def test_only_passwords_are_hidden(given, shown):
-    assert text.plain(given) == (shown or given)
+def test_only_passwords_are_hidden_on_a_page_and_on_a_terminal(given, shown, capsys):
+    note(given)
+    assert text.plain(given) == capsys.readouterr().err.rstrip() == (shown or given)
+
+
+@pytest.mark.parametrize("part", ["token", "token-", "a", "a:", "a@", "?a", ",a", "://", " "])
+def test_a_long_text_that_only_looks_like_a_secret_is_read_to_its_end(part):
+    long = f"redis://h?{part * 200_000}\n"
+    assert text.plain(f"{long}pg://app:secret@db", 2 * len(long)).endswith("\npg://app:***@db")
 
 
 def test_a_groups_message_that_is_cut_within_a_password_does_not_show_it(hub, visitor):

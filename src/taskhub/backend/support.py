@@ -20,6 +20,9 @@ _WITHOUT_USER = re.compile(
 """The starts of URLs in which a later `@` ends no password. A server's password may have a raw `/`
 or `?`, so of its URL only a path with a query counts."""
 _WEB_USER = re.compile(rf"(?i)^(https?://[^:/?#]*:)[^/?#]*@(?={_HOST}[/?#])")
+_SECRET = re.compile(
+    r"(?i)([?&;,](?:\w*+[.-])*+(?=\w*?(?:password|secret|token|properties))\w*+=)[^&]*"
+)
 
 
 def check_format(found: int, url: str) -> None:
@@ -33,7 +36,7 @@ def check_format(found: int, url: str) -> None:
 
 def redact(url: str) -> str:
     """Hide a URL's passwords, even where the URL is malformed."""
-    url = re.sub(r"(?i)([?&;,][\w.-]*(?:password|secret|token|properties)\w*=)[^&]*", r"\1***", url)
+    url = _SECRET.sub(r"\1***", url)
     if _WITHOUT_USER.match(url):
         return url
     if _WEB_USER.match(url):

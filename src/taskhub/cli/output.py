@@ -9,11 +9,8 @@ from typing import Any
 import click
 from msgspec import json
 
-from taskhub.backend import redact
+from taskhub.api.passwords import redacted
 from taskhub.worker.logs.style import inert
-
-_URL = re.compile(r"(?<![\w+.-])[\w+.-]*://(?:[^\s:/@]*:[^\n/@]*@)?\S+")
-"""Matches a URL, in which only the password may have spaces."""
 
 
 def say(text: str, end: str = "\n") -> None:
@@ -37,11 +34,6 @@ def answer(as_json: bool, value: object, text: str) -> None:
         emit(value)
     else:
         say(text)
-
-
-def redacted(text: str) -> str:
-    """The text with the password of each URL in it hidden."""
-    return _URL.sub(lambda url: redact(url[0]), text)
 
 
 def to_json(value: object) -> str:

@@ -11,11 +11,12 @@ from typing import Any
 import click
 
 from taskhub import Hub, Invalid, JobInfo, Queue, State
+from taskhub.api.passwords import redacted
 from taskhub.api.wording import count
 from taskhub.cli import flags, screen
 from taskhub.cli.exits import Exit
 from taskhub.cli.hubs import address, find, with_hub
-from taskhub.cli.output import answer, note, redacted
+from taskhub.cli.output import answer, note
 from taskhub.core.cancel import LIVE
 
 

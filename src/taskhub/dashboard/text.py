@@ -6,38 +6,30 @@ import re
 from pprint import pformat
 
 from taskhub import JobInfo
+from taskhub.api.passwords import redacted
 from taskhub.api.wording import each_argument
 
 _LONGEST = 100_000
 _INDENTED = 10_000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_PASSWORD = re.compile(
-    r"""(://[^\s:/@?#\[]*:)        # the user
-    (?!\d{1,5}(?:[?#][\w.%\[\]-]+=|['"],))  # not a port, followed by a query or by the next value
-    [^\s/@]*@
-    (?:(?:(?![?#][\w.%\[\]-]+=|['"],)[^\s/])*@)?  # the rest of a password that has an @ in it
-    """,
-    re.VERBOSE,
-)
-_HALF_A_PASSWORD = re.compile(r"(://[^\s:/@?#\[]*:)(?!\d{1,5}\b)[^\s/@]+$")
 
 
 def plain(text: object, limit: int = _LONGEST) -> str:
     """A job's own text, without terminal colours or the passwords in any URLs."""
-    clean = _PASSWORD.sub(r"\1***@", _COLOUR.sub("", str(text)[: limit + 1000]))
+    clean = redacted(_COLOUR.sub("", str(text)[: limit + 1000]))
     return clean if len(clean) <= limit else f"{clean[:limit]}…"
 
 
 def beginning(text: str) -> str:
     """Like `plain`, for a message that may have been cut off, perhaps within a password."""
-    return _HALF_A_PASSWORD.sub(r"\1***", plain(text, 500))
+    return redacted(plain(text, 500), cut_off=True)
 
 
 def pretty(value: object) -> str:
     """A value as Python would write it, indented unless it is too long to indent quickly."""
     text = repr(value)
     # Indenting breaks long bytes anywhere, and `plain` would not know half a password.
-    if len(text) < _INDENTED and not _PASSWORD.search(text):
+    if len(text) < _INDENTED and redacted(text) == text:
         text = pformat(value, width=90, sort_dicts=False)
     return plain(text)
 
