@@ -232,7 +232,7 @@ def test_a_bulk_enqueue_does_little_between_reading_a_line_and_writing_it(
     swap = backend.swap
     monkeypatch.setattr(backend, "swap", lambda cs: at_write.append(len(listed)) or swap(cs))
     box.hub.enqueue_many(step.call("a", n) for n in range(300))
-    assert at_write[0] == 64
+    assert at_write[0] == 32
     box.hub.run_pending()
     assert ran == list(range(300))
 

@@ -16,9 +16,8 @@ from taskhub.storage.plan import Plan, carry_out, write
 _TIME_TO_STORE = 0.001
 """Seconds that a line allows for storing each job of a bulk enqueue, beyond the hub's lease."""
 
-_FEW = 64
-"""Beyond so many, jobs that join a line are only counted at first, and listed once the line is
-written. Listing them sooner would take so long that a busy line had always changed meanwhile."""
+_CHECKED = 64
+"""So many of the jobs that join a line at once are checked for being in it already."""
 
 Joiner = tuple[Record, Place]
 
@@ -26,14 +25,25 @@ Joiner = tuple[Record, Place]
 class Joined(Struct):
     """What became of the jobs that joined one line."""
 
-    places: dict[str, Place]
-    """By id. All but the one at the front are to wait."""
-    pages: list[Change]
+    name: str
+    front: int
+    """The number of the job at the front."""
+    expected_by: float
     needs_timer: bool
-    counted: list[Joiner] = []
-    """Those that have their numbers, from `first_counted` on, but no places or pages yet."""
-    first_counted: int = 0
-    expected_by: float = 0.0
+    places: dict[str, Place] = {}
+    """By id. All but the one at the front are to wait."""
+    pages: list[Change] = []
+    to_page: list[Joiner] = []
+    """Those that have their numbers, from `first_paged` on, but no places or pages yet. Making
+    those before the line is written would take so long that a busy line had always changed."""
+    first_paged: int = 0
+
+    def place(self, joiners: list[Joiner], first: int) -> list[Entry]:
+        """Give jobs their places, numbered from `first`. Returns the entries that list them."""
+        name, front, by, places = self.name, self.front, self.expected_by, self.places
+        for number, (record, place) in enumerate(joiners, first):
+            places[record.id] = Place(name, place.fair, number, by, number != front, key=place.key)
+        return [Entry(record.id, record.queue, by) for record, _ in joiners]
 
 
 def join(app: App, joiners: list[Joiner], plan: Plan) -> dict[str, Place]:
@@ -57,21 +67,18 @@ def join(app: App, joiners: list[Joiner], plan: Plan) -> dict[str, Place]:
         front = fronts[line.jobs[0].id] if line and line.jobs else None
         is_sure = repair.is_sure(name, line, front) if line else own[0][0].id not in doubtful
         line = lines.by_name[name] = line or Line.new(own[0][1].fair)
-        outcomes[name] = joined = _append(name, line, own[:_FEW], expected_by, is_sure)
-        if counted := own[_FEW:]:
-            joined.counted, joined.first_counted = counted, line.end
-            joined.expected_by = line.expected_by = max(line.expected_by, expected_by)
-            line.end += len(counted)
+        outcomes[name] = joined = _append(name, line, own, expected_by, is_sure)
         plan.changes.append(lines.change(name))
         # A page is written only once its numbers are certain.
-        plan.decide_again |= bool(joined.pages or counted)
+        plan.decide_again |= bool(joined.to_page)
     places: dict[str, Place] = {}
     for name in by_line:
         outcome = outcomes[name]
-        if outcome.counted and name not in lines.values:
-            _list_counted(name, outcome)
+        if outcome.to_page and name not in lines.values:
+            entries = outcome.place(outcome.to_page, outcome.first_paged)
+            outcome.pages, outcome.to_page = pages_of(name, outcome.first_paged, entries), []
         places |= outcome.places
-        plan.additions += outcome.pages if name not in lines.values else ()
+        plan.additions += outcome.pages
         plan.puts += [repair.timer(name, now)] * outcome.needs_timer
     return places
 
@@ -97,26 +104,18 @@ def make_sure(app: App, joiners: list[Joiner]) -> None:
 
 
 def _append(name: str, line: Line, own: list[Joiner], expected_by: float, is_sure: bool) -> Joined:
-    listed = {entry.id: line.first + at for at, entry in enumerate(line.jobs)}
-    expected_by = max(expected_by, line.expected_by)  # so that it also speaks for earlier pages
-    places: dict[str, Place] = {}
-    entries: list[Entry] = []
-    for record, place in own:
-        if (number := listed.get(record.id)) is None:
-            number = listed[record.id] = line.end + len(entries)
-            entries.append(Entry(record.id, record.queue, expected_by))
-        elif number < line.first_paged:
-            line.jobs[number - line.first] = Entry(record.id, record.queue, expected_by)
-        waits = number != line.first or (not line.jobs and line.first < line.end)
-        places[record.id] = Place(name, place.fair, number, expected_by, waits, key=place.key)
+    joined = Joined(name, line.first, max(expected_by, line.expected_by), not is_sure)
+    listed = {entry.id: at for at, entry in enumerate(line.jobs)}
+    unlisted: dict[str, Joiner] = {}
+    for joiner in own[:_CHECKED]:
+        if (at := listed.get(joiner[0].id)) is None:
+            unlisted[joiner[0].id] = joiner
+        else:
+            [line.jobs[at]] = joined.place([joiner], line.first + at)
+    new = [*unlisted.values(), *own[_CHECKED:]]
+    first, room = line.reserve(len(new), joined.expected_by)
+    line.jobs += joined.place(new[:room], first)
+    joined.to_page, joined.first_paged = new[room:], first + room
     # A job may be listed from an earlier life, and whoever is about to drop it for that must lose.
     line.version += 1
-    return Joined(places, line.append(name, entries) if entries else [], not is_sure)
-
-
-def _list_counted(name: str, joined: Joined) -> None:
-    counted, joined.counted, expected_by = joined.counted, [], joined.expected_by
-    for number, (record, place) in enumerate(counted, joined.first_counted):
-        joined.places[record.id] = Place(name, place.fair, number, expected_by, True, key=place.key)
-    entries = [Entry(record.id, record.queue, expected_by) for record, _ in counted]
-    joined.pages += pages_of(name, joined.first_counted, entries)
+    return joined

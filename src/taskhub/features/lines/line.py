@@ -68,16 +68,17 @@ class Line(Struct, array_like=True, gc=False):
         is_paged = self.first_paged <= number < self.end
         return max(number - self.first, 1) if is_paged else None
 
-    def append(self, name: str, entries: list[Entry]) -> list[Change]:
-        """Add jobs at the end. Returns the pages to write once the line itself is written."""
+    def reserve(self, count: int, expected_by: float) -> tuple[int, int]:
+        """Give out the next numbers. Returns the first, and how many of the jobs fit in `jobs`.
+
+        The caller lists those there, and writes pages for the rest once the line is written.
+        `expected_by` must be no earlier than the line's own, since it speaks for earlier pages too.
+        """
         room = max(_PAGE - len(self.jobs), 0) if self.first_paged == self.end else 0
-        self.jobs += entries[:room]
-        pages = pages_of(name, self.end + room, entries[room:])
-        self.end += len(entries)
-        self.expected_by = (
-            max(self.expected_by, entries[-1].expected_by) if pages else self.expected_by
-        )
-        return pages
+        if count > room:
+            self.expected_by = expected_by
+        self.end += count
+        return self.end - count, room
 
     def drop(self, count: int) -> None:
         """Remove jobs from the front."""
