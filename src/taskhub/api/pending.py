@@ -37,8 +37,7 @@ def run_pending(app: App, queues: Collection[str] | None) -> tuple[int, float | 
             for queue in queues or _queues(app):
                 found, made, due = _run_queue(app, claimer, queue)
                 busy, attempts = busy or found, attempts + made
-                if queue not in app.features.closed_queues():  # time alone opens none
-                    dues.append(due)
+                dues.append(due)
             if not busy:
                 now = connection.clock.now()
                 return attempts, min((max(due, now) for due in dues if due), default=None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Mapping
 from copy import copy
@@ -36,6 +37,8 @@ class Batch(Struct):
     next_due: float | None = None
     error: Unavailable | None = None
     """An outage that came after the claim."""
+    look_within: float = math.inf
+    """Seconds after which to claim again in any case, since nothing signals that a queue opens."""
 
     def raise_error(self) -> None:
         """Call this once `aside` is settled, or on its way to be."""
@@ -63,7 +66,7 @@ class Claimer:
         """Lease up to `limit` jobs, without waiting for any."""
         app, connection = self._app, self._app.connection
         if queue in app.features.closed_queues():
-            return Batch(queue, [], [], connection.clock.now() + CLOSED_QUEUES_AGE)
+            return Batch(queue, [], [], look_within=CLOSED_QUEUES_AGE)
         lease, began = app.lease_of(queue), time.monotonic()
         claim = connection.backend.claim(queue, limit, connection.token(owner), lease)
         return self.sort(queue, claim, limit, began)

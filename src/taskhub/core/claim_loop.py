@@ -33,7 +33,7 @@ def claim_loop(
                 sleep = min(idle(), min(look_at.values()) - now)
             elif batch := claim(due):
                 if batch.is_empty:
-                    wait = connection.clock.until(batch.next_due, poll)
+                    wait = connection.clock.until(batch.next_due, min(poll, batch.look_within))
                     look_at[batch.queue] = time.monotonic() + wait
                 if not strict:
                     look_at[batch.queue] = look_at.pop(batch.queue)
