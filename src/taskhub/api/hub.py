@@ -28,7 +28,6 @@ from taskhub.core.rules.units import Duration, seconds
 from taskhub.core.twins import twin
 from taskhub.errors import Invalid
 from taskhub.features import FEATURES, Options
-from taskhub.features.outbox import Outboxes, urls
 from taskhub.protocols import Worker
 from taskhub.values.callables import describe
 from taskhub.values.steps import Step
@@ -76,7 +75,7 @@ class Hub(Operations):
             os.environ.get("TASKHUB_NAMESPACE") or "taskhub" if namespace is None else namespace,
         )
         if outbox := outbox or os.environ.get("TASKHUB_OUTBOX"):
-            app.features.get(Outboxes).url = urls.checked(outbox)
+            self._outboxes.use(outbox)
         self.scheduler = HubScheduler(self._app)
 
     @overload
@@ -228,7 +227,7 @@ class Hub(Operations):
         """Drop the connections, and this process's shared values. The next use makes new ones."""
         if not running.get():  # or jobs may be using them
             self._app.providers.shared.close()
-        self._app.features.get(Outboxes).close()
+        self._outboxes.close()
         self._app.close()
 
     aresults, aclose = twin(results), twin(close)

@@ -121,7 +121,7 @@ class Operations(HubBase):
 
     def outbox(self) -> Backlog | None:
         """The depth and age of what waits in the outbox. None if the hub has no outbox."""
-        return self._app.features.get(Outboxes).backlog()
+        return self._outboxes.backlog()
 
     def paused(self) -> frozenset[str]:
         """The names of the paused queues."""
@@ -302,9 +302,13 @@ class Operations(HubBase):
         pages = _in_bulk(chosen, chosen.states(named), lambda q, rs: bulk.purge(app, q, named, rs))
         return _total(pages, on_progress)
 
+    @property
+    def _outboxes(self) -> Outboxes:
+        return self._app.features.get(Outboxes)
+
     def _relay(self) -> None:
         """With no worker running, committed jobs are still in the outbox, and would be missed."""
-        while self._app.features.get(Outboxes).relay_some():
+        while self._outboxes.relay_some():
             pass
 
     def workers(self, *, dead: bool = False) -> list[WorkerInfo]:

@@ -24,7 +24,6 @@ from msgspec import Struct, json
 from taskhub import Backlog, Hub
 from taskhub.cli.hubs import address
 from taskhub.core.app import log
-from taskhub.features.outbox import Outboxes
 from taskhub.worker import host
 
 with suppress(ImportError):  # on Windows, `taskhub --help` imports this too
@@ -75,7 +74,7 @@ def beating(hub: Hub, pools: Sequence[Coordinator]) -> Iterator[None]:
         status = worker.status
         who = os.getpid(), worker.pool.name, url, hub.namespace
         how = status.tended, status.runners, status.down_since, worker.warnings
-        return Beat(*who, *how, hub._app.features.get(Outboxes).last_backlog())
+        return Beat(*who, *how, hub._outboxes.last_backlog())
 
     def beat(file: int) -> None:
         while not over.wait(_INTERVAL):

@@ -9,7 +9,6 @@ import click
 from taskhub import Hub, Unsupported
 from taskhub.cli.hubs import address, with_hub
 from taskhub.cli.output import answer
-from taskhub.features.outbox import Outboxes
 from taskhub.plugins import open_backend
 
 
@@ -21,7 +20,7 @@ def migrate(hub: Hub, sql: bool, as_json: bool) -> None:
 
     Any first use makes them too. This is for an application whose own role may not.
     """
-    outbox = hub._app.features.get(Outboxes).own()
+    outbox = hub._outboxes.own()
     if sql:
         parts = _statements(hub), outbox.migration() if outbox else ""
         if not (statements := "\n".join(filter(None, parts))):

@@ -27,7 +27,6 @@ from taskhub import (
     TaskhubError,
     Unsupported,
 )
-from taskhub.features.outbox import Outboxes
 
 T = TypeVar("T")
 
@@ -48,7 +47,7 @@ def serve(hub: Hub, port: int, host: str = "127.0.0.1") -> WSGIServer:
     """Serve the metrics of the workers that this process goes on to run, from a thread."""
     registry = CollectorRegistry()
     registry.register(_Queues(hub))
-    registry.register(_Outbox(hub._app.features.get(Outboxes).last_backlog))
+    registry.register(_Outbox(hub._outboxes.last_backlog))
     outcomes = _Outcomes(registry)
     server = _listen(registry, port, host)
     hub.on_event(outcomes.count)

@@ -10,7 +10,6 @@ from taskhub.api.hub import Hub
 from taskhub.api.pending import lending_loop, run_pending
 from taskhub.core.rules.units import Duration, seconds
 from taskhub.errors import TaskhubError
-from taskhub.features.outbox import Outboxes, urls
 from taskhub.features.schedules import Schedules
 
 
@@ -23,12 +22,12 @@ class Sandbox:
 
     def __init__(self, hub: Hub, *, outbox: str | None = None) -> None:
         self.hub, self._app = hub, hub._app
-        self._outbox = None if outbox is None else urls.checked(outbox)
+        self._apart = hub._outboxes.sandbox(outbox)
 
     def __enter__(self) -> Self:
         app = self._app
         self._stack = ExitStack()
-        self._stack.enter_context(app.features.get(Outboxes).sandboxed(self._outbox))
+        self._stack.enter_context(self._apart())
         self._saved, app.opened = (app.url, app.store, app.opened), None
         app.bind("memory://", None, app.namespace)
         self._backend: Any = app.connection.backend
@@ -39,7 +38,7 @@ class Sandbox:
     def __exit__(self, *_: object) -> None:
         app, (url, store, opened) = self._app, self._saved
         with self._stack, suppress(TaskhubError):
-            app.features.get(Outboxes).relay()  # nobody else would remove its rows
+            self.hub._outboxes.relay()  # nobody else would remove its rows
         app.providers.shared.close()
         app.bind(url, store, app.namespace)
         app.opened = opened

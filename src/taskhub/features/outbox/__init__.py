@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 
 from taskhub.backend import Record
 from taskhub.core.app import App
@@ -34,13 +35,17 @@ class Outboxes(Feature):
 
     def __init__(self, app: App) -> None:
         self._app = app
-        self.url: str | None = None
+        self._url: str | None = None
         """The outbox that the hub was given."""
         self._opened: dict[tuple[int, str, str], Outbox] = {}
         """By process, namespace, and URL or alias. A parent's are kept, so that none is closed."""
         self._relays: list[Relay] = []
         self._sandbox: tuple[str | None, str] | None = None
         """In a sandbox: the URL of its outbox, and the namespace of the sandbox's rows."""
+
+    def use(self, url: str) -> None:
+        """Make this database the hub's outbox."""
+        self._url = urls.checked(url)
 
     def prepared_for(self, driver: Driver) -> tuple[Outbox, float]:
         """The outbox that a connection writes to, and the time from which its jobs count."""
@@ -108,16 +113,9 @@ class Outboxes(Feature):
         """What this process's workers last counted. It asks no database."""
         return _together(list({r.outbox.where: r.backlog for r in self._relays}.values()))
 
-    @contextmanager
-    def sandboxed(self, url: str | None) -> Iterator[None]:
-        """Keep the block's rows apart from all others, so that none is taken from a worker."""
-        before = self._sandbox
-        self._sandbox = url or self._own_url(), f"{SANDBOX}{os.urandom(8).hex()}"
-        try:
-            yield
-        finally:
-            self.close()
-            self._sandbox = before
+    def sandbox(self, url: str | None) -> Callable[[], AbstractContextManager[None]]:
+        """Check a test's URL. Returns a context whose rows are kept apart from workers' rows."""
+        return partial(self._sandboxed, None if url is None else urls.checked(url))
 
     def close(self) -> None:
         """Drop this process's connections. The next use makes new ones."""
@@ -132,6 +130,16 @@ class Outboxes(Feature):
     def has_jobs_to_come(self) -> bool:
         return any(take_turn(self._app, outbox) != 0 for outbox in self._all())
 
+    @contextmanager
+    def _sandboxed(self, url: str | None) -> Iterator[None]:
+        before = self._sandbox
+        self._sandbox = url or self._own_url(), f"{SANDBOX}{os.urandom(8).hex()}"
+        try:
+            yield
+        finally:
+            self.close()
+            self._sandbox = before
+
     def _relaying(self, outbox: Outbox) -> Duty:
         self._relays.append(relay := Relay(self._app, outbox))
         try:
@@ -144,7 +152,7 @@ class Outboxes(Feature):
     def _own_url(self) -> str | None:
         if self._sandbox:
             return self._sandbox[0]
-        return self.url or urls.default(self._app.url, self._app.store)
+        return self._url or urls.default(self._app.url, self._app.store)
 
     def _namespace(self) -> str:
         return self._sandbox[1] if self._sandbox else self._app.namespace
