@@ -1,8 +1,14 @@
 """Finding jobs and acting on them from the command line."""
 
+import io
+import sqlite3
 import subprocess
+from contextlib import closing
 from urllib.request import urlopen
 
+import pytest
+
+from taskhub import Hub
 from taskhub.core.events import WorkerReport
 from taskhub.features import presence
 
@@ -53,6 +59,18 @@ def test_a_bulk_cancel_asks_first_with_the_true_count(sh, hub):
     assert hub.count("queued") == 3
     assert sh("cancel", "--tag", "a", "--yes", "--json").json == {"cancelled": 2}
     assert sh("purge", "-s", "cancelled", "--tag", "a", "-y", "--json").json == {"purged": 2}
+
+
+@pytest.mark.parametrize("command", ["cancel", "purge"])
+def test_the_question_counts_committed_jobs_that_are_still_in_the_outbox(sh, monkeypatch, command):
+    monkeypatch.setenv("TASKHUB_OUTBOX", "sqlite:///app.db")
+    with Hub() as hub, closing(sqlite3.connect("app.db")) as db:
+        hub.call("any").enqueue()
+        hub.enqueue_many([hub.call("any"), hub.call("any")], transaction=db)
+        db.commit()
+        monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
+        ran = sh(command, "--state", "queued", "--json")
+        assert ("3 queued jobs in all queues" in ran.err, [*ran.json.values()]) == (True, [3])
 
 
 def test_a_schedule_is_paused_run_and_resumed(sh, hub):

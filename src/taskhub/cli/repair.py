@@ -63,6 +63,7 @@ def cancel(
         done = len(jobs) - len(ended)
     else:
         hub._app.require("cancel")
+        hub._relay()
         total = None if yes else sum(hub.count(s, **wanted) for s in ([state] if state else LIVE))
         if total and not _agrees(f"Cancel {_these(hub, total, state, wanted)}?"):
             raise click.ClickException("nothing was cancelled; --yes cancels without asking")
@@ -101,6 +102,8 @@ def run_now(hub: Hub, ids: Sequence[str], as_json: bool) -> Exit:
 @with_hub()
 def purge(hub: Hub, state: str, yes: bool, as_json: bool, **wanted: Any) -> None:
     """Delete jobs that are not running, for good, after asking."""
+    if state in LIVE:
+        hub._relay()
     total = None if yes and _is_selective(wanted) else _total(hub, state, wanted)
     if total and not yes and not _agrees(f"Delete {_these(hub, total, state, wanted)}?"):
         raise click.ClickException("nothing was deleted; --yes deletes without asking")
