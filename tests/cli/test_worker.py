@@ -93,6 +93,7 @@ def test_reload_picks_up_changed_code_and_outlives_a_syntax_error(sh, hub):
     reloader.terminate()
     assert reloader.wait() == 0
     assert not psutil.wait_procs(family, 120)[1]
+    assert "KeyboardInterrupt" not in log.read_text()
 
 
 def test_reload_stops_cleanly_on_a_signal_that_comes_while_it_looks_at_a_change(sh, monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shlex
 import sys
@@ -103,6 +104,10 @@ def _run_reloading(app: str, path: Path | None) -> None:
     """Run the same command in a child, which is restarted when a file changes."""
     import watchfiles
 
+    # It warns of Ctrl-C and of SIGTERM, which are the usual ways to stop.
+    logging.getLogger("watchfiles.main").addFilter(
+        lambda record: "KeyboardInterrupt" not in record.getMessage()
+    )
     files = [Path(app.partition(":")[0]).resolve(), *([path.resolve()] if path else [])]
     is_code = watchfiles.PythonFilter()
     command = [sys.executable, "-m", "taskhub", *(a for a in sys.argv[1:] if a != "--reload")]
