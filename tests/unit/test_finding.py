@@ -160,6 +160,14 @@ def test_a_search_sees_what_an_operator_is_shown_and_no_secret(hub):
         assert ids(hub.jobs(search=text)) == ids(expected), text
 
 
+@pytest.mark.parametrize("codec", ["json", "msgpack"])
+def test_a_search_finds_the_same_in_any_codec_and_nothing_of_its_syntax(hub, codec):
+    hub.call("t", ["Ada", None, True, 1e-7], {"to": [41, 42]}, codec=codec).enqueue()
+    shown = ["ada", "None", "True", "1e-07", "to", "42"]
+    stored = ["null", "args", '"', "[", "41,42", ":"]
+    assert [text for text in shown + stored if hub.count(search=text)] == shown
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -220,7 +228,7 @@ def test_a_job_that_starts_as_it_is_cancelled_has_that_attempt(hub, monkeypatch)
 def test_a_bulk_cancel_takes_a_whole_line(hub):
     step = hub.task(name="step", ordered="{key}")(lambda key: None)
     hub.enqueue_many(step.call(key) for key in "aaaab")
-    assert hub.cancel(search='"a"') == 4
+    assert hub.cancel(search="a") == 4
     assert hub.run_pending() == 1
 
 

@@ -145,18 +145,7 @@ class JobInfo(Struct, frozen=True, kw_only=True):
 
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
         """The body as plain data, or as it is stored if it cannot be decoded."""
-        from taskhub.values.tags import readable
-
-        try:
-            body = codec_named(self.codec).decode(self.body)
-            if self.codec.endswith(TAGGED):
-                if not self.task:
-                    return [readable(body)], {}
-                args, kwargs = split(body)
-                return readable(args), {name: readable(each) for name, each in kwargs.items()}
-            return split(body) if self.task else ([body], {})
-        except Exception:
-            return [self.body] if self.body else [], {}
+        return arguments_of(self)
 
     @classmethod
     def of(
@@ -194,6 +183,22 @@ class JobInfo(Struct, frozen=True, kw_only=True):
             history=[Attempt.of(entry) for entry in history.attempts(record)],
             **said,
         )
+
+
+def arguments_of(job: JobInfo | Record) -> tuple[list[Any], dict[str, Any]]:
+    """A job's body as plain data, or as it is stored if it cannot be decoded."""
+    try:
+        body = codec_named(job.codec).decode(job.body)
+        if job.codec.endswith(TAGGED):
+            from taskhub.values.tags import readable
+
+            if not job.task:
+                return [readable(body)], {}
+            args, kwargs = split(body)
+            return readable(args), {name: readable(each) for name, each in kwargs.items()}
+        return split(body) if job.task else ([body], {})
+    except Exception:
+        return [job.body] if job.body else [], {}
 
 
 def title_of(task: str, queue: str) -> str:

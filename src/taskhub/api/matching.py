@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypedDict
 
-from taskhub.api.info import JobInfo, title_of
+from taskhub.api.info import JobInfo, arguments_of, title_of
 from taskhub.backend import Record, State
 from taskhub.core.feature import Features
 from taskhub.core.rules import history
@@ -62,7 +63,7 @@ def matcher(filters: Filters, features: Features) -> Callable[[Record, State], b
     """Make the test of a record that is in a state. Its id is not looked at."""
     task, tag, where = filters.get("task"), filters.get("tag"), filters.get("where")
     name, error = filters.get("error_name"), filters.get("error")
-    text = (filters.get("search") or "").casefold()
+    has_text = _finder(text.casefold()) if (text := filters.get("search")) else None
 
     def match(record: Record, state: State) -> bool:
         return (
@@ -70,7 +71,7 @@ def matcher(filters: Filters, features: Features) -> Callable[[Record, State], b
             and (tag is None or tag in tags_of(record))
             and (name is None or _has_error(record, name))
             and (error is None or error in str(record.error or ""))
-            and (not text or any(text in part.casefold() for part in _texts(record, features)))
+            and (has_text is None or has_text(record))
             and (where is None or where(JobInfo.of(record, state, features)))
         )
 
@@ -81,12 +82,27 @@ def _has_error(record: Record, name: str) -> bool:
     return bool(record.error or record.state is State.FAILED) and error_of(record) == name
 
 
-def _texts(record: Record, features: Features) -> Iterator[str]:
+def _finder(text: str) -> Callable[[Record], bool]:
+    """Make the test for text in a job. Decoding is slow, so plain JSON is read as it is stored."""
+    # JSON writes None and the exponents of floats in its own way, and all else as it is shown.
+    is_as_stored = not (text in "none" or re.fullmatch(r"-?[\d.]*e[+-]\d*", text))
+    may_be_syntax = text in "kwargs null" or re.search(r'[][{}",:]', text)
+
+    def has_text(record: Record) -> bool:
+        decode = True
+        if is_as_stored and record.codec == "json" and b"\\" not in record.body:
+            decode = text in record.body.decode(errors="replace").casefold()
+            if decode and not may_be_syntax:
+                return True
+        return any(text in part.casefold() for part in _texts(record, with_arguments=decode))
+
+    return has_text
+
+
+def _texts(record: Record, with_arguments: bool) -> Iterator[str]:
     """A job's arguments and errors, as an operator is shown them: with no secrets or escapes."""
-    if record.codec == "json" and b"\\" not in record.body:
-        yield record.body.decode(errors="replace")
-    else:
-        yield from _leaves(JobInfo.of(record, record.state, features).arguments())
+    if with_arguments:
+        yield from _leaves(arguments_of(record))
     if record.input:
         yield from _leaves(plain_value(record.input))
     if record.error:
