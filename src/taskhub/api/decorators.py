@@ -6,7 +6,8 @@ from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from taskhub.api import batch as batches
-from taskhub.api.discovery import decorate
+from taskhub.api.discovery import blank_app, declare
+from taskhub.api.registry import decorate
 from taskhub.api.task import AsyncTask, Decorator, Task
 from taskhub.features import Options
 from taskhub.features.schedules import ScheduleOptions
@@ -35,7 +36,7 @@ def task(function: Callable[P, T], /) -> Task[P, T]: ...
 def task(**options: Unpack[TaskOptions]) -> Decorator: ...
 def task(function: Any = None, /, **options: Any) -> Any:
     """Like `@hub.task`, without a hub. One adopts the task with `hub.discover`."""
-    return decorate(function, options)
+    return decorate(blank_app(), declare, function, options)
 
 
 @overload
@@ -44,4 +45,4 @@ def batch(function: Callable[[list[T]], Any], /) -> batches.BatchTask[T, Any]: .
 def batch(**options: Unpack[BatchTaskOptions]) -> batches.BatchDecorator: ...
 def batch(function: Any = None, /, **options: Any) -> Any:
     """Like `@hub.batch`, without a hub. One adopts the task with `hub.discover`."""
-    return decorate(function, options, batches.take_batching(options))
+    return decorate(blank_app(), declare, function, options, is_batch=True)

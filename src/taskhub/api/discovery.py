@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,7 +15,6 @@ from taskhub.api.registry import module_name
 from taskhub.api.task import Homes, Task, make_task
 from taskhub.core.app import App
 from taskhub.core.definitions import Batching, Definition, runnable
-from taskhub.core.rules.options import refuse_unknown
 from taskhub.errors import ConfigError, Invalid
 from taskhub.features import FEATURES
 
@@ -39,7 +38,7 @@ def declare(function: Any, options: dict[str, Any], batch: Batching | None) -> T
 
     All that can be checked without a hub's own options is checked now.
     """
-    blank, name = _blank(), registry.name_of(function, options)
+    blank, name = blank_app(), registry.name_of(function, options)
     declared = blank.features.options | blank.features.task_options
     blank.check({key: value for key, value in options.items() if key != "name"}, declared)
     frame = sys._getframe(1)
@@ -55,14 +54,6 @@ def declare(function: Any, options: dict[str, Any], batch: Batching | None) -> T
         _adopt(app, task, packages)
     _declared.append(task)
     return make_task(homes)
-
-
-def decorate(function: Any, options: dict[str, Any], batch: Batching | None = None) -> Any:
-    """What `taskhub.task` and `taskhub.batch` return: a task, or the decorator that makes one."""
-    features = _blank().features
-    refuse_unknown(options, {"name", *features.options, *(() if batch else features.task_options)})
-    make = partial(declare, options=options, batch=batch)
-    return make if function is None else make(function)
 
 
 def discover(app: App, packages: Iterable[str]) -> None:
@@ -134,6 +125,6 @@ def _task_modules(package: str, paths: Iterable[str], is_tasks: bool) -> Iterato
 
 
 @cache
-def _blank() -> App:
+def blank_app() -> App:
     """It checks options, and serves the direct calls of tasks that no hub has adopted."""
     return App("", None, FEATURES)

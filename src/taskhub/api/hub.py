@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack, overload
 
@@ -17,7 +18,7 @@ from taskhub.api.flows import Call, Flow, Group, as_flow, works_of
 from taskhub.api.job import Job, gather
 from taskhub.api.operations import Operations
 from taskhub.api.queue import Queue, QueueOptions
-from taskhub.api.registry import include, module_name, register, route
+from taskhub.api.registry import decorate, include, module_name, register, route
 from taskhub.api.scheduler import HubScheduler
 from taskhub.api.task import AsyncTask, Decorator, Task
 from taskhub.core.app import App
@@ -86,11 +87,7 @@ class Hub(Operations):
     def task(self, /, **options: Unpack[TaskOptions]) -> Decorator: ...
     def task(self, function: Any = None, /, **options: Any) -> Any:
         """Register any callable as a task: `@hub.task` or `@hub.task(queue="reports")`."""
-        features = self._app.features
-        refuse_unknown(options, {"name", *features.options, *features.task_options})
-        if function is None:
-            return lambda function: register(self._app, function, options)
-        return register(self._app, function, options)
+        return decorate(self._app, partial(register, self._app), function, options)
 
     @overload
     def batch(self, function: Callable[[list[T]], Any], /) -> batches.BatchTask[T, Any]: ...
@@ -98,11 +95,7 @@ class Hub(Operations):
     def batch(self, /, **options: Unpack[BatchTaskOptions]) -> batches.BatchDecorator: ...
     def batch(self, function: Any = None, /, **options: Any) -> Any:
         """Register a function that takes a list. Each item is enqueued as a job of its own."""
-        refuse_unknown(options, {"name", *self._app.features.options, *batches.OPTIONS})
-        batching = batches.take_batching(options)
-        if function is None:
-            return lambda function: register(self._app, function, options, batching)
-        return register(self._app, function, options, batching)
+        return decorate(self._app, partial(register, self._app), function, options, is_batch=True)
 
     @property
     def task_names(self) -> Collection[str]:

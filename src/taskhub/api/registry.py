@@ -5,18 +5,35 @@ from __future__ import annotations
 import importlib
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
+from functools import partial
 from types import ModuleType
 from typing import Any
 
+from taskhub.api import batch as batches
 from taskhub.api.task import Homes, Task, make_task
 from taskhub.core.app import App
 from taskhub.core.definitions import Batching, Definition, runnable
-from taskhub.core.rules.options import declared_in
+from taskhub.core.rules.options import declared_in, refuse_unknown
 from taskhub.core.rules.units import label
 from taskhub.errors import ConfigError, Invalid
 from taskhub.values.callables import describe
+
+
+def decorate(
+    app: App,
+    make: Callable[..., Any],
+    function: Any,
+    options: dict[str, Any],
+    is_batch: bool = False,
+) -> Any:
+    """What `task` and `batch` return: the task that `make` gives, or a decorator that calls it."""
+    own = batches.OPTIONS if is_batch else app.features.task_options
+    refuse_unknown(options, {"name", *app.features.options, *own})
+    batch = batches.take_batching(options) if is_batch else None
+    decorator = partial(make, options=options, batch=batch)
+    return decorator if function is None else decorator(function)
 
 
 def register(

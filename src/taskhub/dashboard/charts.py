@@ -6,21 +6,16 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from taskhub import Activity
+from taskhub.core.events import Tally
 
 COLUMNS = 60
 MINUTES, HOUR = 600, 3600
 
 
-@dataclass(slots=True)
-class Column:
+class Column(Tally):
     """The attempts that ended in one step of a chart, and the seconds that they had waited."""
-
-    succeeded: int = 0
-    failed: int = 0
-    waited: float = 0.0
 
     @property
     def attempts(self) -> int:
@@ -47,9 +42,7 @@ class History:
                 continue
             for queue, tally in bucket.queues.items():
                 for column in (self.queues[queue][index], self._all[index]):
-                    column.succeeded += tally.succeeded
-                    column.failed += tally.failed
-                    column.waited += tally.waited
+                    column.add(tally)
 
     def columns(self, queue: str | None) -> list[Column]:
         """The columns of one queue, or of all queues together, with the oldest first."""
