@@ -72,6 +72,6 @@ def _message(error: Exception, code: Exit) -> str:
     if code is Exit.UNEXPECTED:
         return f"{brief(error)}; set TASKHUB_DEBUG=1 to see where"
     if code is Exit.UNSUPPORTED:
-        advice = "add --store with the Redis, MongoDB or SQLite URL that the app uses as its store"
+        advice = "add --store with the URL that the app uses as its store"
         return re.sub("give the hub a store.*", advice, str(error))
     return str(error)
