@@ -83,20 +83,20 @@ class Jobs(Struct, array_like=True):
     """That of their leases, which one claim took."""
 
 
-class Started(Struct, array_like=True, tag=1):
+class Started(Struct, tag=1):
     """The runner is ready or, with an error, could not start."""
 
     error: str = ""
 
 
-class News(Struct, array_like=True, tag=2):
+class News(Struct, tag=2):
     """Some of a running job's log, or its progress."""
 
     ticket: int
     news: str | tuple[float, str] | None
 
 
-class Bloated(Struct, array_like=True, tag=3):
+class Bloated(Struct, tag=3):
     """The runner has passed its memory limit, and takes no more jobs."""
 
 

@@ -25,7 +25,7 @@ _CALLERS = (
 """The modules that call tasks, whose frames would head every traceback."""
 
 
-class Report(Struct, array_like=True, omit_defaults=True, gc=False, tag=0):
+class Report(Struct, omit_defaults=True, gc=False, tag=0):
     """How one attempt went, as told by the process that made it."""
 
     ticket: int = 0

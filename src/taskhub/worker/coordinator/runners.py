@@ -118,7 +118,7 @@ class RunnerPool:
         """How long until the next `tend`: short while jobs come and go, and long with none."""
         quiet = now - self.last_active
         self._dozing = quiet > 1 and not any(runner.held() for runner in self.by_number.values())
-        return 0.3 if self._dozing else min(max(quiet / 2, 0.005), 0.1)
+        return 0.3 if self._dozing else min(max(quiet / 2, 0.002), 0.1)
 
     def read_notices(self, now: float) -> None:
         """Hear from the fork server which runners have started or exited."""
@@ -150,12 +150,12 @@ class RunnerPool:
 
     def _start_batch(self, batch: ClaimedJob) -> bool:
         now, kind = time.monotonic(), kind_of(batch)
+        if not self.room(kind, now, idle_only=False):
+            return False
         items = batches.items_of([batch])
         if any(job.lost or leases.is_lapsing(self._app, job, now) for job in items):
             self._hand_back(items, now)  # those that are still ours will be gathered again
             return True
-        if not self.room(kind, now, idle_only=False):
-            return False
         batches.load(batch)
         self.last_active = now
         return not self._share([batch], kind, now)
