@@ -85,7 +85,7 @@ def test_items_that_cannot_run_are_left_out_and_no_batch_is_empty(hub):
 
 
 def test_a_batch_can_snooze_but_takes_no_durable_steps(hub):
-    @hub.batch(attempts=1)
+    @hub.batch(attempts=3)
     def work(items):
         if items[0] == "snoozes":
             raise Snooze(LONG)
@@ -98,6 +98,7 @@ def test_a_batch_can_snooze_but_takes_no_durable_steps(hub):
     hub.run_pending()
     with pytest.raises(JobFailed, match="cannot take durable steps"):
         stepping.result(0)
+    assert stepping.info().attempts == 1
 
 
 def test_large_items_close_a_batch_early(hub):

@@ -131,7 +131,7 @@ def test_the_last_chain_is_the_one_that_runs(box, index):
     index.call(1, "b").then(twice).enqueue()
     box.advance(6)
     assert job.result(0) == "bb"
-    with pytest.raises(Invalid, match="first call"):
+    with pytest.raises(Invalid, match=r"first call.*using\(unique=False, debounce=False\)"):
         box.hub.group([index.call(1, "a")]).enqueue()
     group = box.hub.group([index.using(debounce=False, unique=False).call(1, "a")]).enqueue()
     box.advance(0)

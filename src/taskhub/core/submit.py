@@ -184,15 +184,16 @@ def check(app: App, steps: list[Step], first: bool = True, whole: bool = False) 
     for chain in chains_in(steps):
         check_length(len(chain))
         for index, step in enumerate(chain):
-            for name, value in step.options.items() if step.options else ():
+            for name, value in (options := step.options or {}).items():
                 if name == NEEDS_STORE:
                     app.require(value)
                 elif value and name in only_first and (index or chain is not opener):
                     if name == "id":
                         raise Invalid(f"only the first call of a job takes an id, not {step.task}")
+                    off = ", ".join(f"{each}=False" for each in only_first if each in options)
                     raise Invalid(
-                        f"{step.task} is {name}, which only the first call of a job can be, not a "
-                        f"member or a later step: call it here with using({name}=False)"
+                        f"{step.task} has the option {name}, which only the first call of a job "
+                        f"can have, not a member or a later step: call it here with using({off})"
                     )
 
 

@@ -14,7 +14,7 @@ from taskhub.core.attempt.reports import printable
 from taskhub.core.attempt.steps import Child, Steps
 from taskhub.core.feature import Features
 from taskhub.core.rules.units import Duration
-from taskhub.errors import Invalid, TaskhubError
+from taskhub.errors import Invalid, InvalidStep, TaskhubError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -169,7 +169,9 @@ class RunningJob:
 
     def _open_steps(self) -> Steps:
         if hasattr(self, "_items"):
-            raise Invalid("a batch cannot take durable steps, since a retry may have other items")
+            raise InvalidStep(
+                "a batch cannot take durable steps, since a retry may have other items"
+            )
         with _opening:  # since a task may take steps on several threads
             self._steps = self._steps or self._features.having("steps_of")[0].steps_of(self)
             return self._steps

@@ -8,21 +8,13 @@ from datetime import datetime
 from msgspec import Struct
 
 from taskhub.backend.record import Value
-from taskhub.core.attempt.tracebacks import describe
+from taskhub.core.attempt.tracebacks import describe, own_frames
 from taskhub.core.rules.options import class_name
 from taskhub.core.rules.units import instant, seconds
 from taskhub.errors import Abort, Failure, Invalid, Retry, Snooze, Suspended
 from taskhub.values.steps import Step
 
 _MAX_TEXT = 2**14
-_CALLERS = (
-    "taskhub.core.attempt.execution",
-    "taskhub.core.dependencies.managers",
-    "taskhub.core.dependencies.providers",
-    "taskhub.core.dependencies.shared",
-    "taskhub.core.loops",
-)
-"""The modules that call tasks, whose frames would head every traceback."""
 
 
 class Report(Struct, omit_defaults=True, gc=False, tag=0):
@@ -55,10 +47,7 @@ class Report(Struct, omit_defaults=True, gc=False, tag=0):
 
 def failure_of(error: BaseException) -> Report:
     """In an exception group, an `Abort` decides, or else a `Retry`, or else any of its members."""
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__") in _CALLERS:
-        frames = frames.tb_next
-    errors = list(_with_members(error))
+    frames, errors = own_frames(error), list(_with_members(error))
     if is_suspension(error):
         try:
             return _snoozed([each for each in errors if isinstance(each, Snooze)])

@@ -6,7 +6,17 @@ from traceback import StackSummary, TracebackException, extract_tb
 from types import TracebackType
 from typing import Any
 
+from taskhub.errors import Interrupted
+
 _MOST_STACKS = 128
+_CALLERS = (
+    "taskhub.core.attempt.execution",
+    "taskhub.core.dependencies.managers",
+    "taskhub.core.dependencies.providers",
+    "taskhub.core.dependencies.shared",
+    "taskhub.core.loops",
+)
+"""The modules that call tasks, whose frames would head every traceback."""
 
 
 class _Stack(StackSummary):
@@ -23,6 +33,20 @@ class _Stack(StackSummary):
 _stacks: dict[tuple[object, ...], _Stack] = {}
 
 
+def own_frames(error: BaseException) -> TracebackType | None:
+    """Its traceback, without the frames that called the task or that interrupted it."""
+    first = error.__traceback__
+    while first and first.tb_next and _module(first) in _CALLERS:
+        first = first.tb_next
+    if first and isinstance(error, Interrupted):
+        last = each = first
+        while each.tb_next:
+            if not _module(each := each.tb_next).startswith("taskhub.worker."):
+                last = each
+        last.tb_next = None
+    return first
+
+
 def describe(error: BaseException, frames: TracebackType | None) -> TracebackException:
     """The exception with these frames, and with its causes and members."""
     if isinstance(error, BaseExceptionGroup) or any(
@@ -36,6 +60,10 @@ def describe(error: BaseException, frames: TracebackType | None) -> TracebackExc
     described = TracebackException(type(error), error, frames, limit=0, compact=True)
     described.stack = stack
     return described
+
+
+def _module(frames: TracebackType) -> str:
+    return str(frames.tb_frame.f_globals.get("__name__"))
 
 
 def _places(frames: TracebackType | None) -> tuple[object, ...]:

@@ -67,7 +67,10 @@ def test_a_timeout_interrupts_the_task_and_is_a_failed_attempt(hub, workers, tra
     workers.burst(hub, kill_after=20)
     assert (len(trail.marks("finally")), trail.marks("caught")) == (3, [])
     assert len({mark.pid for mark in trail.marks("finally")}) == 1
-    assert {job.last_error for job in failed(hub, 2)} == {"Timeout: timed out after 0.2 s"}
+    jobs = failed(hub, 2)
+    assert {job.last_error for job in jobs} == {"Timeout: timed out after 0.2 s"}
+    last_frames = [job.traceback.rpartition("File ")[2] for job in jobs]
+    assert any("in sleeper" in frame for frame in last_frames)
 
 
 def test_a_task_that_will_not_stop_is_killed_and_its_neighbour_is_not_charged(hub, workers, trail):
