@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from datetime import datetime, timedelta
+from typing import Self
 
 from msgspec import Struct
 
@@ -65,6 +66,12 @@ class JobFailed(TaskhubError):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)
         self.failure = failure
+
+    def with_origin(self) -> Self:
+        """Add a note of the job that failed and of its traceback, and return this error."""
+        failure = self.failure
+        self.add_note(f"in job {failure.job_id}, {failure.task}\n{failure.traceback}".rstrip())
+        return self
 
 
 class JobCancelled(TaskhubError):

@@ -13,7 +13,7 @@ from taskhub.backend.record import TAGGED
 from taskhub.core.events import Outcome
 from taskhub.core.feature import Features
 from taskhub.core.rules import history
-from taskhub.core.rules.lifecycle import INTERNAL
+from taskhub.core.rules.lifecycle import INTERNAL, shown
 from taskhub.core.rules.units import moment
 from taskhub.errors import Failure
 from taskhub.features.durable.listing import Checkpoint
@@ -163,7 +163,7 @@ class JobInfo(Struct, frozen=True, kw_only=True):
         return cls(
             id=record.id,
             task=record.task,
-            queue="" if record.queue == INTERNAL else record.queue,
+            queue=shown(record.queue),
             state=state,
             priority=record.priority,
             attempts=record.attempts + running,

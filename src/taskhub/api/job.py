@@ -226,9 +226,7 @@ class Job(Generic[R]):
     def _value(self, record: Record) -> R:
         failure = record.error or Failure("Unknown", "no reason was recorded")
         if record.state is State.FAILED:
-            error = JobFailed(failure)
-            error.add_note(f"in job {failure.job_id}, {failure.task}\n{failure.traceback}".rstrip())
-            raise error
+            raise JobFailed(failure).with_origin()
         if record.state is State.CANCELLED:
             raise JobCancelled(failure.message)
         try:

@@ -21,7 +21,7 @@ from taskhub.backend import BATCH, Counts, Record, State, batches, group_by, red
 from taskhub.core import bulk
 from taskhub.core.app import HubBase
 from taskhub.core.cancel import LIVE, cancel
-from taskhub.core.rules.lifecycle import INTERNAL
+from taskhub.core.rules.lifecycle import INTERNAL, shown
 from taskhub.core.rules.units import Duration, label, seconds, whole
 from taskhub.core.twins import twin
 from taskhub.errors import Invalid, JobNotFound
@@ -204,7 +204,7 @@ class Operations(HubBase):
             kinds, lambda kind: f"{_title(kind.latest)}\n{kind.latest.error}"
         ).values():
             key, latest = own[0].key, own[0].latest
-            queues = {"" if k.latest.queue == INTERNAL else k.latest.queue: k.size for k in own}
+            queues = {shown(k.latest.queue): k.size for k in own}
             groups.append(
                 FailureGroup(
                     task=_title(latest),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Generator, Iterator, Sequence
 
-from taskhub.backend import BATCH, Hold, Record, State
+from taskhub.backend import BATCH, Hold, Record, State, batches
 from taskhub.core import failures
 from taskhub.core.app import App
 from taskhub.core.claimed import ClaimedJob
@@ -36,15 +36,21 @@ def purge(app: App, queue: str, state: State, records: list[Record]) -> int:
     """Delete those of these listed jobs that are still in the state, and say how many."""
     connection, ids = app.connection, [record.id for record in records]
     if state in (State.SUCCEEDED, State.CANCELLED):
-        count = connection.store.forget(queue, ids)
-        for feature in app.features.having("on_forget"):
-            feature.on_forget(records)
-        return count
+        return forget(app, queue, records)
     if state is State.FAILED:
         pages = connection.take(queue, ids, app.lease)
     else:
         pages = connection.seize([(id, queue) for id in ids], [state], app.lease)
     return sum(_discard(app, holds, state) for holds in pages)
+
+
+def forget(app: App, queue: str, records: list[Record]) -> int:
+    """Delete these succeeded or cancelled jobs with all that is kept for them, and say how many."""
+    store = app.connection.store
+    count = sum(store.forget(queue, [record.id for record in some]) for some in batches(records))
+    for feature in app.features.having("on_forget"):
+        feature.on_forget(records)
+    return count
 
 
 def purge_ready(app: App, queue: str) -> Iterator[int]:

@@ -26,6 +26,8 @@ from taskhub.storage.plan import Plan, carry_out
 
 _MOST_POLICIES = 5000
 
+DAMAGE = Failure("Undecodable", "the stored record is damaged")
+
 
 class Batch(Struct):
     """What one claim found."""
@@ -149,7 +151,7 @@ class Claimer:
         if record.state is FAILED:
             job.may_start = False
         elif is_damaged(self._app, job):
-            job.refuse(Failure("Undecodable", "the stored record is damaged"), now)
+            job.refuse(DAMAGE, now)
         elif task is None:
             job.may_start = False
             lifecycle.await_task(record, now)

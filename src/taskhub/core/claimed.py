@@ -107,7 +107,7 @@ class ClaimedJob(Struct, gc=False):
             outcome,
             record.id,
             self.task or record.task,
-            "" if self.hold.queue == lifecycle.INTERNAL else self.hold.queue,
+            lifecycle.shown(self.hold.queue),
             self.attempt,
             State.CANCELLED if outcome is Outcome.CANCELLED else state,
             None if outcome is Outcome.SUCCEEDED else record.error,

@@ -11,7 +11,8 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
-from taskhub.backend import Change, Record, batches, group_by
+from taskhub.backend import Change, Record, group_by
+from taskhub.core import bulk
 from taskhub.core.app import App
 from taskhub.core.rules import lifecycle
 from taskhub.errors import Unavailable
@@ -67,8 +68,5 @@ def _taken(app: App, jobs: Collection[Record]) -> set[str]:
         elif record:
             old.append(record)
     for queue, records in group_by(old, lambda record: record.queue).items():
-        for some in batches(records):
-            connection.store.forget(queue, [record.id for record in some])
-        for feature in app.features.having("on_forget"):
-            feature.on_forget(records)
+        bulk.forget(app, queue, records)
     return taken

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 
 from taskhub.backend import Hold
 from taskhub.core.app import App
-from taskhub.core.claim import Batch, is_damaged
+from taskhub.core.claim import DAMAGE, Batch, is_damaged
 from taskhub.core.claimed import ClaimedJob
 from taskhub.core.renewer import renewing
 from taskhub.core.rules import lifecycle
 from taskhub.core.rules.lifecycle import INTERNAL
 from taskhub.core.settle import Announce, settle
-from taskhub.errors import Failure
 
 _BATCH = 100
 
@@ -37,7 +36,7 @@ def run(app: App, jobs: Sequence[ClaimedJob], announce: Announce | None = None) 
     now, sound = app.connection.clock.now(), []
     for job in jobs:
         if is_damaged(app, job):
-            job.refuse(Failure("Undecodable", "the stored record is damaged"), now)
+            job.refuse(DAMAGE, now)
         elif app.features.named("on_due", (job.record.task,)):
             sound.append(job)
         else:

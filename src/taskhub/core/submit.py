@@ -199,7 +199,7 @@ def check(app: App, steps: list[Step], first: bool = True, whole: bool = False) 
 
 def _offer(app: App, record: Record) -> None:
     headers = dict(record.headers or {})
-    queue = "" if record.queue == lifecycle.INTERNAL else record.queue
+    queue = lifecycle.shown(record.queue)
     draft = Draft(record.id, record.task, queue, record.priority, record.body, headers)
     decoded.attach(draft, app, record)
     for hook in app.enqueue_hooks:

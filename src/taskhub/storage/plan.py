@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from taskhub.backend import (
     BATCH,
+    ENDED,
     MAX_RECORD,
     Broker,
     Change,
@@ -131,6 +132,13 @@ def remove_all(connection: Connection, prefix: str) -> None:
     entries = connection.scan(prefix)
     while page := one_page(entries, lambda entry: len(entry[1]) + 1000):
         write(connection, additions=[Change(key, value, None) for key, value in page])
+
+
+def remove_ended(connection: Connection, held: Sequence[tuple[str, bytes, str, str]]) -> None:
+    """Remove the entries whose jobs have ended. Each is a key, value, job id and queue."""
+    found = connection.find((id, queue) for _, _, id, queue in held)
+    live = {id for id, job in found if job and job.state not in ENDED}
+    write(connection, additions=[Change(k, old, None) for k, old, id, _ in held if id not in live])
 
 
 class _Part(Struct):

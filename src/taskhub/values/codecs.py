@@ -34,10 +34,10 @@ class TaggedCodec(Codec, frozen=True):
 
 
 class TaggedBody(bytes):
-    """A body that has tags in it. It is stored with `TAGGED` after its codec's name."""
+    """A body that has tags in it. It is stored with `TAGGED` after its codec's name.
 
-
-"""Only a body so marked is searched for tags, so no other program's dict is mistaken for one."""
+    Only a body so marked is searched for tags, so no other program's dict is mistaken for one.
+    """
 
 
 def _only_bytes(value: Any) -> bytes:

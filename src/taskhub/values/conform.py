@@ -26,12 +26,11 @@ from taskhub.values.annotations import (
     meaning,
     needs_pydantic,
 )
-from taskhub.values.fidelity import SCALARS, field_names
+from taskhub.values.fidelity import ARRAYS, SCALARS, field_names
 from taskhub.values.mismatch import ANNOTATE, Mismatch
 from taskhub.values.registry import registered
 
 Conform = Callable[[Any], Any]
-_ARRAYS = list, tuple, set, frozenset
 
 
 def conformer(annotation: Any) -> Conform:
@@ -115,7 +114,7 @@ def _converter(kind: Any, args: tuple[Any, ...]) -> Conform:
         return partial(_mapping, kind, *map(conformer, (*args, Any, Any)[:2]))
     if kind is tuple and args and args[-1] is not Ellipsis:
         return partial(_fixed_tuple, [conformer(arg) for arg in args])
-    if kind in _ARRAYS or (kind.__module__.startswith("collections") and len(args) == 1):
+    if kind in ARRAYS or (kind.__module__.startswith("collections") and len(args) == 1):
         return partial(_array, kind, conformer((*args, Any)[0]))
     return partial(_instance, kind)
 
@@ -198,7 +197,7 @@ def _validator(annotation: Any) -> Conform:
 
 
 def _holds_parts(value: Any) -> bool:
-    return isinstance(value, (*_ARRAYS, dict))
+    return isinstance(value, (*ARRAYS, dict))
 
 
 def _model(kind: Any, value: Any) -> Any:
@@ -253,14 +252,14 @@ def _mapping(kind: Any, conform_key: Conform, conform: Conform, value: Any) -> A
 
 def _array(kind: Any, conform: Conform, value: Any) -> Any:
     if not isinstance(value, kind):
-        _expect(_ARRAYS, "array", value)
+        _expect(ARRAYS, "array", value)
     elif not _holds_parts(value):
         return value
     items = _each(enumerate(value), repeat(conform))
     if isinstance(value, kind) and all(map(is_, items, value)):
         return value
     if kind.__module__ == "collections.abc":
-        kind = set if issubclass(kind, abc.Set) else type(value) if type(value) in _ARRAYS else list
+        kind = set if issubclass(kind, abc.Set) else type(value) if type(value) in ARRAYS else list
     return kind(items)
 
 

@@ -20,6 +20,7 @@ from taskhub.values.registry import registered
 
 MAX_NESTING = 100
 SCALARS: frozenset[type] = frozenset({int, float, str, bytes, bool, NoneType})
+ARRAYS = list, tuple, set, frozenset
 _SIMPLE = SCALARS | {date, timedelta, UUID}
 
 

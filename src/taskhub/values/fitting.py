@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from types import NoneType
 from typing import Annotated, Any, get_origin
 
 from taskhub.errors import Failure
 from taskhub.values.annotations import alternatives, needs_pydantic
-
-_SCALARS = (int, float, str, bytes, bool, NoneType)
-_ARRAYS = (list, tuple, set, frozenset)
+from taskhub.values.fidelity import ARRAYS, SCALARS
 
 
 def may_fit(given: Any, wanted: Any) -> bool:
@@ -30,9 +27,9 @@ def _may_fit(given: Any, wanted: Any) -> bool:
         return True
     if wanted.__module__ == "collections.abc" or given is object:
         return given is not Failure
-    if given is Failure or wanted in _SCALARS:
+    if given is Failure or wanted in SCALARS:
         return False
     if given is list:
-        return issubclass(wanted, _ARRAYS)
+        return issubclass(wanted, ARRAYS)
     # Text or a dict may yet decode to a date or a dataclass.
-    return not (given in _SCALARS and wanted in (*_ARRAYS, dict))
+    return not (given in SCALARS and wanted in (*ARRAYS, dict))

@@ -35,6 +35,11 @@ def ready(now: float) -> float:
     return now - _CLOCK_SLACK
 
 
+def shown(queue: str) -> str:
+    """A queue's name as users see it. The internal one has none."""
+    return "" if queue == INTERNAL else queue
+
+
 def state_of(record: Record, now: float) -> State | None:
     """The state that users see, or None once the record is no longer kept."""
     if record.state is State.QUEUED:

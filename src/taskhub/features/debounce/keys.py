@@ -15,7 +15,7 @@ from taskhub.core.fields import Field
 from taskhub.core.rules.units import DAY
 from taskhub.storage.connection import Connection, holder_of
 from taskhub.storage.entries import reader
-from taskhub.storage.plan import Plan, write
+from taskhub.storage.plan import Plan, remove_ended, write
 from taskhub.storage.reading import lease_all
 
 PREFIX = "debounce/"
@@ -106,10 +106,12 @@ def take_again(connection: Connection, records: Sequence[Record], plan: Plan) ->
 def drop_idle(connection: Connection, entries: list[tuple[str, bytes]]) -> None:
     """Free those of these keys that are a day old and whose jobs have ended, as a crash leaves."""
     before = connection.clock.now() - DAY
-    old = [(k, value, h) for k, value in entries if (h := _decode(value)) and h.since < before]
-    found = connection.find((holder.id, holder.queue) for _, _, holder in old)
-    live = {id for id, job in found if job and job.state not in ENDED}
-    write(connection, additions=[Change(k, value, None) for k, value, h in old if h.id not in live])
+    old = [
+        (key, value, holder.id, holder.queue)
+        for key, value in entries
+        if (holder := _decode(value)) and holder.since < before
+    ]
+    remove_ended(connection, old)
 
 
 def _decide(

@@ -170,9 +170,7 @@ class Run:
         if isinstance(entry.error, Failure):
             if not entry.done:
                 self._failures.add(key, entry)
-            error = JobFailed(failure := entry.error)
-            error.add_note(f"in job {failure.job_id}, {failure.task}\n{failure.traceback}".rstrip())
-            raise error
+            raise JobFailed(entry.error).with_origin()
         try:
             if entry.error is None:
                 if entry.kind == "child":

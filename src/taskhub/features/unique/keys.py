@@ -18,7 +18,7 @@ from taskhub.core.fields import Field
 from taskhub.core.rules.lifecycle import INTERNAL
 from taskhub.storage.connection import Connection
 from taskhub.storage.entries import reader
-from taskhub.storage.plan import Plan, carry_out, write
+from taskhub.storage.plan import Plan, carry_out, remove_ended
 
 PREFIX = "unique/"
 
@@ -117,13 +117,11 @@ def release_succeeded(connection: Connection, holds: Sequence[Hold], plan: Plan)
 def drop_idle(connection: Connection, entries: list[tuple[str, bytes]], before: float) -> None:
     """Free those of these keys that were taken before then, by jobs that have ended since."""
     old = [
-        (key, value, holder)
+        (key, value, holder.id, holder.queue)
         for key, value in entries
         if (holder := _decode(value)) and holder.since < before and not holder.window
     ]
-    found = connection.find((holder.id, holder.queue) for _, _, holder in old)
-    live = {id for id, job in found if job and job.state not in ENDED}
-    write(connection, additions=[Change(k, value, None) for k, value, h in old if h.id not in live])
+    remove_ended(connection, old)
 
 
 def _key(record: Record) -> str:
