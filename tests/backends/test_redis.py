@@ -252,9 +252,9 @@ def test_the_stored_format_is_as_documented(server, store):
     store.put([record])
     score = PAST * 100_000 - 2 * 2**49
     keys = "taskhub:{shop:x%7By%7D}"
-    assert server.call("HGET", f"{keys}:jobs", "a") == struct.pack(">BdI", 0, score, 3) + pack(
-        record
-    )
+    record.id = ""
+    entry = struct.pack(">BdI", 0, score, 3) + pack(record)
+    assert server.call("HGET", f"{keys}:jobs", "a") == entry
     assert server.call("ZSCORE", f"{keys}:waiting", "a") == score
     assert server.call("SISMEMBER", "taskhub:{shop}:queues", "x{y}")
 

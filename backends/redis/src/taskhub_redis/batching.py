@@ -104,11 +104,9 @@ class Batcher:
         made = self._server.run(script, keys, json.encode(outline), *args, wait=wait)
         answers = []
         for write, replies in zip(plan, made, strict=False):
-            places = chain.from_iterable(call.places for call in write)
-            verdicts = list(map(bool, chain.from_iterable(replies)))  # a put has none
-            if len(write) > 1:
-                verdicts = [verdict for _, verdict in sorted(zip(places, verdicts, strict=False))]
-            answers.append(verdicts)
+            count = sum(len(call.places) for call in write if call.script != "put")
+            refused = (c.places[n] for c, reply in zip(write, replies, strict=True) for n in reply)
+            answers.append(rows.verdicts(count, refused))
         return answers
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterable
 from functools import lru_cache
 from math import ceil
 from urllib.parse import quote
+
+from msgspec.structs import replace
 
 from taskhub.backend import NEVER, Record, State, pack, show_lease, unpack
 
@@ -15,11 +18,18 @@ TICKS = 100_000
 MOVING = b"\x01"
 """Starts the token of a job that is on its way to another queue. No holder's token can."""
 
+LARGE = 2**17
+"""Bytes from which an entry is worth the extra commands that keep it out of scripts."""
+
 _BAND = 2**49
 _STATES = (State.QUEUED, State.FAILED, State.SUCCEEDED, State.CANCELLED)
+_QUEUED = State.QUEUED
 _CODES = {state: code for code, state in enumerate(_STATES)}
 _HEADER = struct.Struct(">BdI")
 _PARTS = ("jobs", "waiting", *_STATES[1:], "leases", "holders", "notes", "notes-expiry")
+
+JOBS, HOLDERS = _PARTS.index("jobs"), _PARTS.index("holders")
+"""Places among a queue's keys."""
 
 
 def namespace_key(namespace: str, part: str) -> bytes:
@@ -38,19 +48,31 @@ def ticks(seconds: float) -> int:
     return ceil((seconds if seconds < NEVER else NEVER) * TICKS) if seconds > 0 else 0
 
 
-def encode(record: Record) -> bytes:
-    """A job's entry in the hash of jobs."""
-    return _header(record.state, record.due, record.priority, record.lapses) + pack(record)
+def encode(records: Iterable[Record]) -> list[bytes]:
+    """Each job's entry in the hash of jobs: a header, and then the record.
 
-
-@lru_cache(maxsize=64)  # the jobs of a batch mostly share these
-def _header(state: State, due: float, priority: int, lapses: int) -> bytes:
-    """What scripts need of a record, so that they never parse one.
-
-    That is its state, the place at which it waits (or would, if a lease on it ran out) and its
-    lapses.
+    The header has what scripts need, so that they never parse a record. That is the state, the
+    place at which the job waits (or would, if a lease on it ran out) and its lapses. The record
+    does not repeat the state, nor the id under which it is stored.
     """
-    return _HEADER.pack(_CODES.get(state, 0), ticks(due) - priority * _BAND, lapses)
+    entries, last, header = [], None, b""
+    for record in records:
+        facts = record.due, record.state, record.priority, record.lapses
+        if facts != last:  # the jobs of a batch often share these
+            due, state, priority, lapses = last = facts
+            header = _HEADER.pack(_CODES.get(state, 0), ticks(due) - priority * _BAND, lapses)
+        entries.append(header + pack(replace(record, id="", state=_QUEUED)))
+    return entries
+
+
+def stand_in(entry: bytes, number: int) -> bytes:
+    """An entry's header, followed by a number and by a byte that starts no record."""
+    return b"%b\xc1%d" % (entry[: _HEADER.size], number)
+
+
+def token_of(holder: bytes) -> bytes:
+    """The token in a value from the hash of holders."""
+    return holder[15:]
 
 
 def decode(entry: bytes, id: bytes, queue: str) -> Record:

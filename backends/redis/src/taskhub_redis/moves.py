@@ -18,7 +18,7 @@ from taskhub.backend import Counts, Hold, Record, Unavailable, group_by, new_id
 from taskhub_redis.layout import MOVING, decode, encode, observe
 from taskhub_redis.queues import Queues
 from taskhub_redis.replicas import Wait
-from taskhub_redis.rows import fenced, pages
+from taskhub_redis.rows import fenced, pages, verdicts
 
 _MOST_HOPS = 100
 _MOST_COUNTS = 3
@@ -42,24 +42,27 @@ class Move(NamedTuple):
 
 def start(queues: Queues, source: str, holds: Sequence[Hold]) -> list[bool]:
     """Settle holds whose records name other queues."""
+    records = [hold.record for hold in holds]
     moves = [
-        Move(h.record.id, MOVING + f"{new_id()} {h.record.queue}".encode(), encode(h.record))
-        for h in holds
+        Move(record.id, MOVING + f"{new_id()} {record.queue}".encode(), entry)
+        for record, entry in zip(records, encode(records), strict=True)
     ]
     rows = [(h.token, *m) for h, m in zip(holds, moves, strict=True)]
     settled: list[bool] = []
     for page in pages(rows):
-        until, held = queues.run("depart", source, *fenced(page), wait=Wait.STEP)
+        until, refused = queues.run("depart", source, *fenced(page), wait=Wait.STEP)
+        held = verdicts(len(page), refused)
         departed = [move for move, ok in zip(moves[len(settled) :], held, strict=False) if ok]
         _finish(queues, source, departed, until)
-        settled += map(bool, held)
+        settled += held
     return settled
 
 
 def resume(queues: Queues, source: str, stranded: list[list[bytes]]) -> None:
     """Finish moves whose leases ran out."""
     moves = [
-        Move(id.decode(), name, encode(decode(entry, id, source))) for id, name, entry in stranded
+        Move(id.decode(), name, *encode([decode(entry, id, source)]))
+        for id, name, entry in stranded
     ]
     _finish(queues, source, moves, until=0)
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import threading
 import time
+from functools import partial
 from typing import Any
 
 from taskhub.backend import ENDINGS, Unavailable
+from taskhub_redis import large, scripts
 from taskhub_redis.layout import namespace_key, queue_keys
 from taskhub_redis.replicas import Wait
 from taskhub_redis.server import Server
@@ -63,7 +65,15 @@ class Queues:
 
     def store(self, script: str, queue: str, args: list[Any], wait: Wait | None = None) -> Any:
         """Run a script that stores jobs, and so signals listeners."""
-        return self.run(script, queue, *self.signals(queue), *args, wait=wait)
+        keys, args = self.keys(queue), [*self.signals(queue), *args]
+        # In a move, an entry follows the name of the move and not its id.
+        run = scripts.evaluate if script == "arrive" else large.write
+        return self._server.request(keys[0], partial(run, script, keys, args), wait)
+
+    def read_claimed(self, queue: str, ids: list[bytes], token: str) -> list[bytes | None]:
+        """The large entries that a claim left out, or None for each whose lease has been lost."""
+        keys = self.keys(queue)
+        return list(self._server.request(keys[0], partial(large.read, keys, ids, token)))
 
     def add(self, script: str, queue: str, args: list[Any]) -> None:
         """Run a script that brings in jobs, which it does only once the queue can be found.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import chain, groupby
-from operator import itemgetter
+from collections.abc import Iterable, Sequence
+from itertools import chain, compress, groupby
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from msgspec import json
@@ -14,20 +14,22 @@ from taskhub_redis.layout import encode, ticks
 
 Row = tuple[Any, ...]
 
+_ID, _RECORD = attrgetter("id"), attrgetter("record")
+
 
 def to_put(records: Sequence[Record]) -> list[Row]:
     """Rows for `adding.lua`."""
-    return [(record.id, encode(record)) for record in records]
+    return list(zip(map(_ID, records), encode(records), strict=True))
 
 
 def to_extend(holds: Sequence[Hold], save: bool = False) -> list[Row]:
     """Rows for `extend.lua` and `check.lua`, once they are `fenced`."""
-    return [(hold.token, hold.record.id, encode(hold.record) if save else b"") for hold in holds]
+    return _held(holds, [save] * len(holds))
 
 
 def to_settle(holds: Sequence[Hold]) -> list[Row]:
     """Rows for `settle.lua`, once they are `fenced`."""
-    return [(h.token, h.record.id, encode(h.record) if is_kept(h.record) else b"") for h in holds]
+    return _held(holds, [is_kept(hold.record) for hold in holds])
 
 
 def to_swap(changes: Sequence[Change]) -> list[Row]:
@@ -63,6 +65,23 @@ def pages(rows: Sequence[Row], payloads: int = 1) -> list[Sequence[Row]]:
     if sum(sum(map(len, map(itemgetter(at), rows))) for at in range(-payloads, 0)) <= PAGE_BYTES:
         return [rows]
     return pages(rows[: len(rows) // 2], payloads) + pages(rows[len(rows) // 2 :], payloads)
+
+
+def verdicts(count: int, refused: Iterable[int]) -> list[bool]:
+    """Whether each of so many rows was accepted, from the numbers of those that were not."""
+    accepted = [True] * count
+    for number in refused:
+        accepted[number] = False
+    return accepted
+
+
+def _held(holds: Sequence[Hold], stored: list[bool]) -> list[Row]:
+    """Each hold's token and id, and its entry if that is to be stored."""
+    entries = iter(encode(map(_RECORD, compress(holds, stored))))
+    return [
+        (hold.token, hold.record.id, next(entries) if store else b"")
+        for hold, store in zip(holds, stored, strict=True)
+    ]
 
 
 def _maybe(value: bytes | None) -> bytes:

@@ -1,21 +1,38 @@
-"""Assembling the scripts in `lua/`, since Redis has no `require`.
+"""Running the scripts in `lua/`, and assembling them, since Redis has no `require`.
 
-A line `--include name` stands for that file's text, and `$PAGE_BYTES` for that number.
+A line `--include name` stands for that file's text, and `$PAGE_BYTES` and `$LARGE` for those
+numbers.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from hashlib import sha1
 from pathlib import Path
+from string import Template
+from typing import Any
+
+from redis.exceptions import NoScriptError
 
 from taskhub.backend import PAGE_BYTES
+from taskhub_redis.connections import Link
+from taskhub_redis.layout import LARGE
+
+
+def evaluate(name: str, keys: Sequence[bytes], args: Sequence[Any], link: Link) -> Any:
+    """Run a script, sending its source only if the server lacks it."""
+    source, digest = load(name)
+    try:
+        return link.call("EVALSHA", digest, len(keys), *keys, *args)
+    except NoScriptError:
+        return link.call("EVAL", source, len(keys), *keys, *args)
 
 
 @cache
 def load(name: str) -> tuple[bytes, str]:
     """A script's whole source, and the digest by which a server knows it."""
-    source = _source(name).replace("$PAGE_BYTES", str(PAGE_BYTES)).encode()
+    source = Template(_source(name)).substitute(PAGE_BYTES=PAGE_BYTES, LARGE=LARGE).encode()
     return source, sha1(source, usedforsecurity=False).hexdigest()
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 import redis
@@ -38,12 +39,16 @@ class Server:
 
     def run(self, script: str, keys: Sequence[bytes], *args: Any, wait: Wait | None = None) -> Any:
         """Run a script and, with `wait`, wait for the replicas that such a write needs."""
+        return self.request(keys[0], partial(scripts.evaluate, script, keys, args), wait)
+
+    def request(self, key: bytes, ask: Callable[[Link], Any], wait: Wait | None = None) -> Any:
+        """The same for any exchange with the primary that holds `key`."""
         deadline, pause = time.monotonic() + _PATIENCE, 0.001
         while True:
             link, ran = None, False
             try:
-                address, link = self._borrow(keys[0])
-                reply = _evaluate(link, script, len(keys), *keys, *args)
+                address, link = self._borrow(key)
+                reply = ask(link)
                 ran = True
                 if wait:
                     self.replicas.confirm(link, address, wait)
@@ -120,11 +125,3 @@ def _close_all(links: deque[Link]) -> None:
     with suppress(IndexError):
         while True:
             links.pop().close()
-
-
-def _evaluate(link: Link, script: str, *args: Any) -> Any:
-    source, digest = scripts.load(script)
-    try:
-        return link.call("EVALSHA", digest, *args)
-    except redis.exceptions.NoScriptError:
-        return link.call("EVAL", source, *args)

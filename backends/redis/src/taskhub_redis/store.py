@@ -75,13 +75,20 @@ class Redis(Store):
 
     def claim(self, queue: str, limit: int, token: str, seconds: float) -> Claim:
         claim = partial(self._queues.run_reclaiming, "claim", queue, token, ticks(seconds), limit)
-        ids, entries, next_due, stranded = claim("check")
+        ids, entries, left_out, next_due, stranded = claim("check")
         if stranded:
             moves.resume(self._queues, queue, stranded)
-            ids, entries, next_due, _ = claim()
+            ids, entries, left_out, next_due, _ = claim()
         if not ids:
             self._queues.sweep()
-        return Claim(_holds(ids, entries, queue, token), next_due and next_due / TICKS)
+            return Claim([], next_due and next_due / TICKS)
+        if left_out:
+            large = self._queues.read_claimed(queue, [ids[at] for at in left_out], token)
+            for at, entry in zip(left_out, large, strict=True):
+                entries[at] = entry
+        # If all were taken away before they could be read, other jobs may still be ready.
+        holds = _holds(ids, entries, queue, token)
+        return Claim(holds) if holds else self.claim(queue, limit, token, seconds)
 
     def seize(
         self, queue: str, ids: Sequence[str], states: Collection[State], token: str, seconds: float
@@ -94,8 +101,8 @@ class Redis(Store):
     def extend(self, holds: Sequence[Hold], seconds: float, save: bool = False) -> list[bool]:
         def extend(queue: str, part: Sequence[Hold]) -> list[bool]:
             return _verdicts(
-                self._queues.run("extend", queue, ticks(seconds), *rows.fenced(page))
-                for page in rows.pages(rows.to_extend(part, save))
+                lambda page: self._queues.run("extend", queue, ticks(seconds), *rows.fenced(page)),
+                rows.pages(rows.to_extend(part, save)),
             )
 
         return _by_queue(extend, holds)
@@ -156,8 +163,8 @@ class Redis(Store):
     def swap(self, changes: Sequence[Change]) -> list[bool]:
         self._unconfirmed.before_swap(changes)
         answers = _verdicts(
-            self._server.run("swap", self._table, *rows.flat(page), wait=Wait.STATE)
-            for page in rows.pages(rows.to_swap(changes), payloads=2)
+            lambda page: self._server.run("swap", self._table, *rows.flat(page), wait=Wait.STATE),
+            rows.pages(rows.to_swap(changes), payloads=2),
         )
         self._unconfirmed.after_swap(answers)
         return answers
@@ -188,18 +195,25 @@ class Redis(Store):
                 wait = Wait.STEP
             elif self._server.url.options.wait_replicas != 0:
                 self._unconfirmed.after_settle(queue)
-        requests = map(rows.fenced, rows.pages(rows.to_settle(holds)))
-        return _verdicts(self._queues.store("settle", queue, args, wait) for args in requests)
+        return _verdicts(
+            lambda page: self._queues.store("settle", queue, rows.fenced(page), wait),
+            rows.pages(rows.to_settle(holds)),
+        )
 
 
-def _holds(ids: list[bytes], entries: list[bytes], queue: str, token: str) -> list[Hold]:
+def _holds(ids: list[bytes], entries: list[bytes | None], queue: str, token: str) -> list[Hold]:
     return [
-        Hold(decode(entry, id, queue), queue, token) for id, entry in zip(ids, entries, strict=True)
+        Hold(decode(entry, id, queue), queue, token)
+        for id, entry in zip(ids, entries, strict=True)
+        if entry is not None
     ]
 
 
-def _verdicts(replies: Iterable[list[int]]) -> list[bool]:
-    return list(map(bool, chain.from_iterable(replies)))
+def _verdicts(
+    write: Callable[[Sequence[rows.Row]], list[int]], pages: Iterable[Sequence[rows.Row]]
+) -> list[bool]:
+    """Write each page by a script that returns the rows which it refused."""
+    return list(chain.from_iterable(rows.verdicts(len(page), write(page)) for page in pages))
 
 
 def _by_queue(

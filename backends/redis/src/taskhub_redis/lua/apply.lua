@@ -46,7 +46,7 @@ for _, calls in ipairs(cjson.decode(ARGV[1])) do
   local replies, refused = {}, false
   for i, call in ipairs(calls) do
     replies[i] = scripts[call[1]](call.keys, call.args)
-    for _, verdict in ipairs(replies[i]) do refused = refused or verdict == 0 end
+    refused = refused or #replies[i] > 0
   end
   made[#made + 1] = replies
   if refused then break end

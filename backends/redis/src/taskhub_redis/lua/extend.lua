@@ -2,7 +2,7 @@
 -- Renew leases. ARGV: ticks and tokens, then id and an entry to save (or nothing) for each.
 --include leases
 
-local verdicts, ids, rows, tokens = fence(2, 2, false)
+local refused, ids, rows, tokens = fence(2, 2, false)
 for i, row in ipairs(rows) do
   local new = ARGV[row + 1]
   local old = new ~= '' and call('HGET', JOBS, ids[i])
@@ -13,4 +13,4 @@ for i, row in ipairs(rows) do
   end
 end
 lease(ids, tokens, now + ARGV[1])
-return verdicts
+return refused

@@ -13,20 +13,27 @@ end
 
 -- List each of `ids` in the set of its state. Its entry is in ARGV, at `offset` from its place in
 -- `rows`. One with an empty entry is listed nowhere.
+--
+-- It goes backwards. A sorted set then finds each member's place by the same path as the last
+-- one's, and need not compare it with the others of its batch.
 local function list(ids, rows, offset)
-  local args, sub, scored, sizes, earliest = ARGV, string.sub, {}, {}, BAND
-  local last, state, place, score
-  for i = 1, #ids do
-    local header = sub(args[rows[i] + offset], 1, HEADER_SIZE)
-    if header ~= '' then
-      if header ~= last then
-        last, state, place = header, struct.unpack(HEADER, header)
-        score = string.format('%d', state == 0 and place or place % BAND)
+  local args, read, scored, earliest = ARGV, struct.unpack, {}, BAND
+  local last, state, score, members, size
+  for i = #ids, 1, -1 do
+    local entry = args[rows[i] + offset]
+    if entry ~= '' then
+      local code, place = read(HEADER, entry)
+      if place ~= last or code ~= state then
+        if code ~= state then
+          state, members = code, scored[code] or {}
+          scored[state], size = members, #members
+        end
+        last, score = place, string.format('%d', state == 0 and place or place % BAND)
         if state == 0 then earliest = math.min(earliest, place % BAND) end
       end
-      local members, size = scored[state] or {}, sizes[state] or 0
-      members[size + 1], members[size + 2] = score, ids[i]
-      scored[state], sizes[state] = members, size + 2
+      members[size + 1] = score
+      members[size + 2] = ids[i]
+      size = size + 2
     end
   end
 
@@ -35,7 +42,7 @@ local function list(ids, rows, offset)
     local head = redis.call('ZRANGE', WAITING, '0', '0', 'WITHSCORES')[2]
     if not head or earliest < head % BAND then signal(args[1]) end
   end
-  if (sizes[0] or 0) < 2 * #ids then signal(args[2]) end
+  if #(scored[0] or {}) < 2 * #ids then signal(args[2]) end
   for state, members in pairs(scored) do bulk('ZADD', KEYS[2 + state], members) end
 end
 

@@ -19,9 +19,14 @@ end
 local function lease(ids, tokens, ends)
   local score, scored, holders = digits(ends), {}, {}
   local shared = type(tokens) == 'string' and score .. tokens
-  for i = 1, #ids do
-    scored[2 * i - 1], scored[2 * i] = score, ids[i]
-    holders[2 * i - 1], holders[2 * i] = ids[i], shared or score .. tokens[i]
+  local size = 0
+  for i = #ids, 1, -1 do -- backwards, for the reason at `list` in filing.lua
+    local id = ids[i]
+    scored[size + 1] = score
+    scored[size + 2] = id
+    holders[size + 1] = id
+    holders[size + 2] = shared or score .. tokens[i]
+    size = size + 2
   end
   bulk('ZADD', LEASES, scored)
   bulk('HSET', HOLDERS, holders)
@@ -33,10 +38,11 @@ local function release(ids)
 end
 
 -- Check rows of ARGV that start with an id. Before them, at `first`, is a list in JSON of their
--- tokens, each with the number of rows that share it. Returns 1 or 0 for each row, and the ids,
--- positions and tokens of those with a live lease. With `once`, a job's second row is too late.
+-- tokens, each with the number of rows that share it. Returns the numbers, from 0, of the rows
+-- that are refused, and the ids, positions and tokens of those with a live lease. With `once`, a
+-- job's second row is too late.
 local function fence(first, width, once)
-  local args, asked, verdicts, ids, rows, tokens, seen = ARGV, {}, {}, {}, {}, {}, {}
+  local args, asked, refused, ids, rows, tokens, seen = ARGV, {}, {}, {}, {}, {}, {}
   for i = 1, (#args - first) / width do asked[i] = args[first + 1 + (i - 1) * width] end
   local holders, done, n = bulk('HMGET', HOLDERS, asked), 0, 0
   local last, token, live
@@ -51,14 +57,14 @@ local function fence(first, width, once)
       if live and token == given and not seen[id] then
         n = n + 1
         ids[n], rows[n], tokens[n] = id, first + 1 + (i - 1) * width, token
-        verdicts[i], seen[id] = 1, once
+        seen[id] = once
       else
-        verdicts[i] = 0
+        refused[i - n] = i - 1
       end
     end
     done = done + run[2]
   end
-  return verdicts, ids, rows, tokens
+  return refused, ids, rows, tokens
 end
 
 local RECLAIM_STEP = 1000

@@ -3,7 +3,7 @@
 --include leases
 --include filing
 
-local verdicts, ids, rows = fence(3, 2, true)
+local refused, ids, rows = fence(3, 2, true)
 release(ids)
 file(ids, rows, 1)
-return verdicts
+return refused

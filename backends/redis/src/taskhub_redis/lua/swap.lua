@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Compare and set. ARGV: key, expiry (or nothing), old and new for each. A value is '=' and its
--- bytes, or nothing for absence.
+-- bytes, or nothing for absence. Returns the numbers, from 0, of the rows that are refused.
 --include table
 
 local args, keys = ARGV, {}
@@ -20,11 +20,12 @@ local function append(list, first, second)
   list[size + 1], list[size + 2] = first, second
 end
 
-local verdicts, gone, values, order, lasting, expiring = {}, {}, {}, {}, {}, {}
+local refused, gone, values, order, lasting, expiring = {}, {}, {}, {}, {}, {}
 for i, key in ipairs(keys) do
   local expires, old, new = args[4 * i - 2], args[4 * i - 1], args[4 * i]
-  verdicts[i] = holds(i, old) and 1 or 0
-  if verdicts[i] == 1 then
+  if not holds(i, old) then
+    append(refused, i - 1)
+  else
     if new == '' then
       append(gone, key)
     else
@@ -49,4 +50,4 @@ end
 
 local expired = sweep(EXPIRY, VALUES)
 if #expired > 0 then call('ZREM', ORDER, unpack(expired)) end
-return verdicts
+return refused
