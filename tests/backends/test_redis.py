@@ -304,19 +304,23 @@ def test_a_crash_of_a_durable_server_goes_unnoticed(connect):
         assert ids(ready(store)) == [hold.record.id]
 
 
-def test_a_server_that_is_loading_is_waited_for(connect):
+@pytest.mark.parametrize("count", [1, 1000])
+def test_a_server_that_is_loading_is_waited_for(connect, count):
     with Redis(key_load_delay=2000, loading_process_events_interval_bytes=1024) as server:
         server.call("MSET", *(x for i in range(150) for x in (i, os.urandom(1024))))
         server.stop()
         server.ready = lambda: "loading" in server.call("INFO", "persistence")
         server.start()
-        assert_works(connect(server.url))
+        store = connect(server.url)
+        store.put([job() for _ in range(count)])
+        assert len(ready(store)) == count
 
 
-def test_a_demoted_primary_is_waited_for(server, store):
+@pytest.mark.parametrize("count", [1, 1000])
+def test_a_demoted_primary_is_waited_for(server, store, count):
     store.put([job()])
     server.call("REPLICAOF", HOST, free_port())
-    put_through(server, store, "READONLY", "REPLICAOF NO ONE")
+    put_through(server, store, "READONLY", "REPLICAOF NO ONE", count)
 
 
 def test_a_primary_whose_replicas_have_yet_to_join_is_waited_for(server, store):
@@ -325,13 +329,13 @@ def test_a_primary_whose_replicas_have_yet_to_join_is_waited_for(server, store):
     put_through(server, store, "NOREPLICAS", "CONFIG SET min-replicas-to-write 0")
 
 
-def put_through(server, store, refusal, cure):
-    putting = threading.Thread(target=store.put, args=([job()],))
+def put_through(server, store, refusal, cure, count=1):
+    putting = threading.Thread(target=store.put, args=([job() for _ in range(count)],))
     putting.start()
     until(lambda: f"errorstat_{refusal}" in server.call("INFO", "errorstats"))
     server.call(*cure.split())
     putting.join()
-    assert store.counts() == {Q: Counts(queued=2)}
+    assert store.counts() == {Q: Counts(queued=1 + count)}
 
 
 def test_the_slow_script_of_another_client_is_waited_for(server, store, monkeypatch):
@@ -384,12 +388,16 @@ def test_a_frozen_server_is_given_up_on_and_its_late_reply_is_not_misread(server
     eventually(lambda: attempt(lambda: store.get(["key"])), [None])
 
 
-def test_a_put_waits_for_replicas_if_asked(server, connect):
+@pytest.mark.parametrize("count", [1, 1000])
+def test_a_put_waits_for_replicas_if_asked(server, connect, count):
+    others = [job() for _ in range(count - 1)]
+    if others:  # so that the queue is open, and the parts are stored at the first try
+        connect(server.url).put([job()])
     with pytest.raises(Unavailable, match="0 replicas"):
-        connect(f"{server.url}?wait_replicas=1&socket_timeout=1").put([job()])
+        connect(f"{server.url}?wait_replicas=1&socket_timeout=1").put([*others, job()])
     with Redis(replicaof=f"{HOST} {server.port}") as replica:
         until(replica.is_in_sync)
-        connect(f"{server.url}?wait_replicas=1").put([job("a")])
+        connect(f"{server.url}?wait_replicas=1").put([*others, job("a")])
         assert replica.call("HEXISTS", "taskhub:{shop:jobs}:jobs", "a")
 
 

@@ -19,8 +19,11 @@ from taskhub.testing.contract.kit import (
     job,
     lapse,
     listed,
+    ready,
     running,
 )
+from taskhub_redis import rows
+from taskhub_redis.pipelining import PART
 
 KEY = Swap([Change("key", None, b"1")])
 
@@ -57,6 +60,47 @@ def test_writes_to_several_queues_and_the_table_share_a_script(server, store):
     answers = []
     assert scripts_run(server, lambda: answers.extend(store.apply(writes))) == 1
     assert answers == [[True, True], [True], [], [], [True, False, True]]
+
+
+@pytest.mark.parametrize("refusal", ["NOSCRIPT", "NOREPLICAS"])
+def test_a_put_in_parts_repeats_only_those_that_did_not_run(server, store, monkeypatch, refusal):
+    """The first part is run and removed before the server refuses the second."""
+    store.settle([done(running(store))])
+    records, encode = [job() for _ in range(3 * PART)], rows.to_put
+
+    def interfere(part):
+        if part[0] is records[PART]:
+            until(store.counts)
+            store.settle([done(hold) for hold in ready(store)])
+            server.call("CONFIG", "RESETSTAT")
+            if refusal == "NOSCRIPT":
+                server.call("SCRIPT", "FLUSH")
+            else:
+                server.call("CONFIG", "SET", "min-replicas-to-write", 1)
+        elif part[0] is records[2 * PART]:
+            until(lambda: f"errorstat_{refusal}" in server.call("INFO", "errorstats"))
+            server.call("CONFIG", "SET", "min-replicas-to-write", 0)
+        return encode(part)
+
+    monkeypatch.setattr(rows, "to_put", interfere)
+    store.put(records)
+    assert ids(ready(store)) == ids(records[PART:])
+
+
+def test_a_put_in_parts_is_refused_by_a_full_server(server, store):
+    store.put([job()])
+    server.call("CONFIG", "SET", "maxmemory", 1)
+    with pytest.raises(Unavailable, match="OOM"):
+        store.put([job() for _ in range(BATCH)])
+    assert store.counts() == {Q: Counts(queued=1)}
+
+
+def test_a_put_in_parts_opens_its_queue_and_takes_large_jobs(store):
+    for _ in range(2):
+        records = [job(body=bytes(2**20 * (n % 500 > 493))) for n in range(BATCH)]
+        store.put(records)
+        holds = claim(store, BATCH)
+        assert [(h.record.id, h.record.body) for h in holds] == [(r.id, r.body) for r in records]
 
 
 def test_a_put_to_a_new_queue_is_left_whole_to_the_plain_method(store):

@@ -60,6 +60,17 @@ class Link:
         self._used = time.monotonic()
         return reply
 
+    def read_all(self, count: int) -> list[Any]:
+        """Wait for so many replies. An error that the server answers with is one of them."""
+        replies = []
+        for _ in range(count):
+            try:
+                replies.append(self._connection.read_response(disconnect_on_error=False))
+            except (redis.ResponseError, redis.BusyLoadingError) as error:
+                replies.append(error)
+        self._used = time.monotonic()
+        return replies
+
     def call(self, *command: Any) -> Any:
         """Send a command and return its reply."""
         self.send(*command)

@@ -11,7 +11,6 @@ stores a short stand-in for each, and so decides in its usual way whether the en
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from redis.exceptions import NoScriptError, ResponseError
@@ -35,11 +34,16 @@ def read(keys: Sequence[bytes], ids: list[bytes], token: str, link: Link) -> lis
     ]
 
 
+def find(args: Sequence[Any]) -> list[int]:
+    """The places of the large entries among a script's arguments."""
+    if len(args) > _FEW:
+        return []
+    return [at for at, each in enumerate(args) if type(each) is bytes and len(each) >= LARGE]
+
+
 def write(script: str, keys: Sequence[bytes], args: Sequence[Any], link: Link) -> Any:
     """Run a script on a queue. Each entry among its arguments must follow its job's id."""
-    places = len(args) <= _FEW and [
-        at for at, each in enumerate(args) if type(each) is bytes and len(each) >= LARGE
-    ]
+    places = find(args)
     if places and (replies := _transact(link, _commands(script, keys, args, places))):
         reply, *others = replies
         if not isinstance(reply, Exception):
@@ -76,10 +80,5 @@ def _transact(link: Link, commands: list[tuple[Any, ...]]) -> list[Any] | None:
         return None
     for command in (*commands, ("EXEC",)):
         link.send(*command)
-    for _ in commands:
-        with suppress(ResponseError):  # the server then refuses the whole
-            link.read()
-    try:
-        return list(link.read())
-    except ResponseError:
-        return None
+    replies = link.read_all(len(commands) + 1)[-1]
+    return replies if isinstance(replies, list) else None

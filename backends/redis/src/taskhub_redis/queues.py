@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from taskhub.backend import ENDINGS, Unavailable
-from taskhub_redis import large, scripts
+from taskhub.backend import ENDINGS, Record, Unavailable
+from taskhub_redis import large, pipelining, rows, scripts
 from taskhub_redis.layout import namespace_key, queue_keys
 from taskhub_redis.replicas import Wait
 from taskhub_redis.server import Server
@@ -80,10 +81,22 @@ class Queues:
 
         The queue itself remembers that, and not this process, which may outlive the data.
         """
-        wait = Wait.ENQUEUE if script == "put" else Wait.STEP
+        wait = _wait(script)
         while not self.store(script, queue, args, wait=wait):
             self._server.run("register", self._directory, queue, wait=wait)
             self.run("open", queue)
+
+    def put(self, script: str, queue: str, records: Sequence[Record]) -> None:
+        """Store new jobs, in as many scripts as that takes."""
+        left: Iterable[list[Any]]
+        if len(records) > pipelining.PART:
+            keys = self.keys(queue)
+            send = partial(pipelining.send, script, keys, self.signals(queue), records)
+            left = self._server.request(keys[0], send, _wait(script))
+        else:
+            left = map(rows.flat, rows.pages(rows.to_put(records)))
+        for args in left:
+            self.add(script, queue, args)
 
     def sweep(self) -> None:
         """Forget ended jobs, in one queue a second, since nobody may be claiming from it."""
@@ -98,3 +111,7 @@ class Queues:
             self._unswept, self._next_sweep = self._unswept[:-1], time.monotonic() + 60
         finally:
             self._sweeping.release()
+
+
+def _wait(script: str) -> Wait:
+    return Wait.ENQUEUE if script == "put" else Wait.STEP

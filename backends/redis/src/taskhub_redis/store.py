@@ -184,8 +184,7 @@ class Redis(Store):
 
     def _add(self, script: str, records: Sequence[Record]) -> None:
         for queue, part in group_by(records, _QUEUE).items():
-            for page in rows.pages(rows.to_put(part)):
-                self._queues.add(script, queue, rows.flat(page))
+            self._queues.put(script, queue, part)
 
     def _settle(self, queue: str, holds: Sequence[Hold]) -> list[bool]:
         wait = None
