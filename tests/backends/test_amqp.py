@@ -47,7 +47,8 @@ from taskhub.testing.contract.kit import (
     ready,
     running,
 )
-from taskhub_amqp import RabbitMQ, reports
+from taskhub_amqp import RabbitMQ, leases, news, reports
+from taskhub_amqp import listener as listening
 from taskhub_amqp.channel import Channel, Message
 from taskhub_amqp.connection import Connection
 from taskhub_amqp.messages import STORED
@@ -243,6 +244,89 @@ def test_a_listener_hears_of_the_first_job_of_a_new_priority(broker, connect):
     expect_signal(listener, Q)
 
 
+@pytest.fixture
+def idle(connect, monkeypatch):
+    """A worker that has a lane of priority 5, and that finds new lanes only by claiming."""
+    monkeypatch.setattr(listening, "_RECHECK", LONG)
+    monkeypatch.setattr(leases, "_FRESH", LONG)
+    monkeypatch.setattr(leases, "_KEEP", LONG)
+    worker = connect()
+    worker.put([job(priority=5)])
+    assert worker.settle([done(*claim(worker))]) == [True]
+    return worker
+
+
+def woken_by(worker, action):
+    """Act while the worker's listener sleeps, and return once that has woken."""
+    listener = worker.listen([Q])
+    watches = listener._consumers.values()
+
+    def is_settled():
+        return listener._is_asleep and listener._due[Q] and all(w.started for w in list(watches))
+
+    with ThreadPoolExecutor(1) as pool:
+        woken = pool.submit(listener.wait, PATIENCE)
+        eventually(lambda: bool(is_settled()))
+        action()
+        assert woken.result() == {Q}
+    return listener
+
+
+def test_an_idle_worker_claims_what_woke_it_without_asking_the_server(broker, idle, monkeypatch):
+    woken_by(idle, lambda: broker.put([job("a")]))
+    monkeypatch.delattr(Topology, "lanes")
+    [hold] = idle.claim(Q, 1, "token", LONG).holds
+    assert hold.record.id == "a"
+    eventually(lambda: broker.lookup(["a"])[0].state, State.RUNNING)
+
+
+def test_a_job_that_ends_at_once_is_not_reported_as_running_afterwards(broker, idle):
+    listener = woken_by(idle, lambda: broker.put([job("a")]))
+    [hold] = idle.claim(Q, 1, "token", LONG).holds
+    assert idle.settle([changed(hold, state=State.FAILED)]) == [True]
+    listener.close()
+    broker.put([job("b", "other")])
+    claim(idle, 1, "other")
+    eventually(lambda: broker.lookup(["b"])[0].state, State.RUNNING)
+    assert broker.lookup(["a"])[0].state is State.FAILED
+
+
+def test_a_job_of_a_new_priority_comes_before_the_one_that_woke_a_worker(broker, idle):
+    woken_by(idle, lambda: [broker.put([job(str(n), priority=n)]) for n in (7, 0)])
+    assert ids(idle.claim(Q, 1, "token", LONG).holds) == ["7"]
+
+
+def test_an_urgent_job_overtakes_the_one_that_woke_a_worker(broker, idle):
+    listener = woken_by(idle, lambda: broker.put([job("0")]))
+    broker.put([job("5", priority=5)])
+    expect_signal(listener, Q)
+    assert ids(idle.claim(Q, 1, "token", LONG).holds) == ["5"]
+
+
+def test_a_job_that_woke_a_worker_a_while_ago_may_have_been_overtaken(broker, idle, monkeypatch):
+    monkeypatch.setattr(leases, "_FRESH", 0)
+    woken_by(idle, lambda: broker.put([job("0")]))
+    broker.put([job("7", priority=7)])
+    assert ids(idle.claim(Q, 1, "token", LONG).holds) == ["7"]
+
+
+def test_a_worker_that_may_not_have_a_queue_for_news_keeps_priority(broker, idle, monkeypatch):
+    refused = pika.spec.Queue.Declare(queue="amq.refused")
+    monkeypatch.setattr(news, "exclusive", lambda name: refused)
+    woken_by(idle, lambda: [broker.put([job(str(n), priority=n)]) for n in (7, 0)])
+    assert ids(idle.claim(Q, 1, "token", LONG).holds) == ["7"]
+
+
+def test_a_large_count_of_running_jobs_becomes_exact_once_they_stop_moving(broker, connect):
+    broker.put([job() for _ in range(200)])
+    holder = connect()
+    holds = claim(holder, 200)
+    expect_counts(broker, running=200)
+    for hold in holds[:130]:
+        holder.settle([done(hold)])
+    expect_counts(broker, running=70)
+
+
 def test_ten_idle_workers_get_a_job_each(broker, connect):
     workers = [connect() for _ in range(10)]
     listeners = [worker.listen([Q]) for worker in workers]
@@ -433,6 +517,13 @@ def test_a_paired_stores_jobs_are_not_reported(broker):
     broker.put([job("a", holder="~paired")])
     assert claim(broker)[0].record.holder == "~paired"
     assert broker.lookup(["a"]) == [None]
+
+
+def test_frames_that_are_longer_than_the_buffer_arrive_whole(broker, monkeypatch):
+    monkeypatch.setattr("taskhub_amqp.connection._ROOM", 1024)
+    bodies = [secrets.token_bytes(size) for size in (1, 300_000, 40_000, 2)]
+    broker.put([job(body=body) for body in bodies])
+    assert [hold.record.body for hold in claim(broker, 4)] == bodies
 
 
 def test_a_dead_host_is_passed_over(connect, amqp_url):

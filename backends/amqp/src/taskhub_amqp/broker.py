@@ -19,7 +19,7 @@ from taskhub_amqp.layout import Layout
 from taskhub_amqp.leases import Lease, Leases
 from taskhub_amqp.listener import Listener
 from taskhub_amqp.reconnecting import Reconnecting
-from taskhub_amqp.reports import Report, Reports
+from taskhub_amqp.reports import STORED_STATES, Report, Reports
 from taskhub_amqp.server import Server
 from taskhub_amqp.shortening import fitted
 from taskhub_amqp.storing import Outgoing, store_jobs
@@ -166,9 +166,9 @@ class RabbitMQ(Table):
 
     def _put(self, records: Sequence[Record], spare: int) -> None:
         reply = self._reports.queue
-        jobs = [Outgoing(record, "" if record.holder == PAIRED else reply) for record in records]
+        jobs = [Outgoing(r, "" if r.holder == PAIRED else reply, packed=pack(r)) for r in records]
         # Follow the jobs before they are sent, since a report can come sooner than the confirm.
-        if followed := [job.record for job in jobs if job.reply]:
+        if followed := [(job.record, job.packed) for job in jobs if job.reply]:
             self._reports.follow(followed)
         store_jobs(self._topology, jobs, spare)
 
@@ -186,18 +186,18 @@ class RabbitMQ(Table):
         return [leases for leases in current if leases and leases.alive]
 
     def _store_outcomes(self, leases: Leases, outcomes: list[tuple[Record, Lease]]) -> None:
-        stored = []
+        stored, queued = [], State.QUEUED
         waiting: list[tuple[str, Report]] = []
         ended: list[tuple[str, Report]] = []
         for record, lease in outcomes:
-            if record.state is State.QUEUED or record.state is State.FAILED:
+            if record.state in STORED_STATES:
                 record = fitted(self._server, record, partial(leases.as_claimed, lease))
                 unmoved = (
                     record.queue == lease.key[0] and (record.priority, record.due) == lease.place
                 )
                 stored.append(Outgoing(record, lease.reply, lease.delivery, returning=unmoved))
             if lease.reply:
-                reports = waiting if record.state is State.QUEUED else ended
+                reports = waiting if record.state is queued else ended
                 reports.append((lease.reply, Report.of_settled(record)))
         # A waiting job's report must precede its next holder's, and a failed job must be there to
         # be retried by the time that anyone hears of it.

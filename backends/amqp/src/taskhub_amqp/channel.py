@@ -25,9 +25,16 @@ UNLIMITED = 65535
 # The frames that every job needs are packed here, as pika's objects cost more than the job does.
 _HEADER = struct.Struct(">BHIHxxQ")
 _BODY = struct.Struct(">BHI")
+_TAG = struct.Struct(">QB").unpack_from
+"""Reads a delivery tag, and the flags that follow it."""
 _SETTLE = struct.Struct(">BHIIQBB")
 _DELIVER = spec.Basic.Deliver.INDEX.to_bytes(4)
+_CONFIRMS = {spec.Basic.Ack.INDEX.to_bytes(4): False, spec.Basic.Nack.INDEX.to_bytes(4): True}
+"""Whether each of the answers to a publish is a refusal."""
 _GET_OK = spec.Basic.GetOk.INDEX.to_bytes(4)
+
+_LARGE = 2**15
+"""A body of more bytes than this is sent from where it is, rather than copied among its frames."""
 
 _consumer_tags = count()
 
@@ -79,13 +86,16 @@ class Carrier(Protocol):
     frame_max: int
     size_accepted: int
     size_limit: int
-    unsent: bytearray
+
+    @property
+    def backlog(self) -> int:
+        """The bytes that wait to be sent."""
 
     @property
     def alive(self) -> bool:
         """Whether it has not failed."""
 
-    def write(self, data: bytes) -> None:
+    def write(self, *chunks: bytes | memoryview) -> None:
         """Send without blocking."""
 
     def wait(self, done: Callable[[], object], timeout: float | None) -> None:
@@ -216,6 +226,7 @@ class Channel:
     def publish(self, messages: Sequence[Message], mandatory: bool = False) -> Receipt:
         """Send on a channel in confirm mode, without waiting."""
         number, step, pieces = self.number, self.connection.frame_max - 8, []
+        chunks: list[bytes | memoryview] = []
         for message in messages:
             properties, body = message.properties, message.body
             pieces += [
@@ -225,15 +236,20 @@ class Channel:
                 b"\xce",
             ]
             for start in range(0, len(body), step):
-                fragment = body[start : start + step]
-                pieces += [_BODY.pack(3, number, len(fragment)), fragment, b"\xce"]
+                size = min(step, len(body) - start)
+                pieces.append(_BODY.pack(3, number, size))
+                if size > _LARGE:
+                    chunks += [b"".join(pieces), memoryview(body)[start : start + size]]
+                    pieces = [b"\xce"]
+                else:
+                    pieces += [body[start : start + size], b"\xce"]
         with self.connection.lock:
             receipt = Receipt(len(messages), first := self._published + 1)
             self._unconfirmed.update(dict.fromkeys(range(first, first + len(messages)), receipt))
             # The count is raised before the write. If an interrupt comes between the two, confirms
             # are then seen late, but never too soon.
             self._published += len(messages)
-            self._write(pieces)
+            self._write(pieces, chunks)
         return receipt
 
     def unrouted(self, messages: Sequence[Message]) -> list[Message]:
@@ -266,12 +282,14 @@ class Channel:
     def receive(self, kind: int, payload: bytes) -> None:
         """Take one frame: a method, or the header or a fragment of a message."""
         if kind == 1:
-            self._method = payload
-            if not payload.startswith((_DELIVER, _GET_OK)):
+            self._method, index = payload, payload[:4]
+            if index in _CONFIRMS:
+                self._on_confirm(_CONFIRMS[index], *_TAG(payload, 4))
+            elif index not in (_DELIVER, _GET_OK):
                 self._on_method(_decode(payload))
             return
         if kind == 2:
-            self._missing, self._properties = int.from_bytes(payload[4:12]), payload[12:]
+            self._missing, self._properties = _TAG(payload, 4)[0], payload[12:]
         else:
             self._fragments.append(payload)
             self._missing -= len(payload)
@@ -281,10 +299,10 @@ class Channel:
             self._fragments.clear()
             self._on_message(self._method, self._properties, body)
 
-    def _write(self, pieces: list[bytes]) -> None:
+    def _write(self, pieces: list[bytes], before: Sequence[bytes | memoryview] = ()) -> None:
         with self.connection.lock:
             self.check()
-            self.connection.write(b"".join(pieces))
+            self.connection.write(*before, b"".join(pieces))
 
     def _settle(self, index: int, tags: Collection[int], flags: int) -> None:
         """Ack or nack these. One frame covers all that precede the oldest delivery still held."""
@@ -301,30 +319,27 @@ class Channel:
             self._write([_SETTLE.pack(1, self.number, 13, index, *s, 0xCE) for s in settled])
 
     def _on_message(self, method: bytes, properties: bytes, body: bytes) -> None:
-        if method.startswith(_GET_OK):
-            self.unacked.add(tag := int.from_bytes(method[4:12]))
-            delivery = Delivery(self.number, tag, bool(method[12]), method[13:], properties, body)
+        if (index := method[:4]) == _GET_OK:
+            tag, again = _TAG(method, 4)
+            self.unacked.add(tag)
+            delivery = Delivery(self.number, tag, again > 0, method[13:], properties, body)
             self._gets.popleft().append(delivery)
             return
-        if not method.startswith(_DELIVER):
+        if index != _DELIVER:
             returned = _decode(method)
             self._returned.add(Message(returned.exchange, returned.routing_key, properties, body))
             return
-        at = 5 + method[4]
-        tag = int.from_bytes(method[at : at + 8])
+        tag, again = _TAG(method, at := 5 + method[4])
         if self._acknowledges:
             self.unacked.add(tag)
         if consumer := self.consumers.get(method[5:at].decode()):
-            redelivered, route = bool(method[at + 8]), method[at + 9 :]
-            consumer(Delivery(self.number, tag, redelivered, route, properties, body))
+            consumer(Delivery(self.number, tag, again > 0, method[at + 9 :], properties, body))
         elif self._acknowledges:
             self.nack([tag])
 
     def _on_method(self, method: Any) -> None:
         url, consumer = self.connection.url, getattr(method, "consumer_tag", "")
         match method:
-            case spec.Basic.Ack() | spec.Basic.Nack():
-                self._on_confirm(method)
             case spec.Basic.GetEmpty():
                 self._gets.popleft().append(None)
             case spec.Basic.Cancel() | spec.Basic.CancelOk():
@@ -348,9 +363,8 @@ class Channel:
             if not waiting:
                 del self._replies[method.INDEX, consumer]
 
-    def _on_confirm(self, method: Any) -> None:
-        last, refused = method.delivery_tag, isinstance(method, spec.Basic.Nack)
-        covered = takewhile(last.__ge__, self._unconfirmed) if method.multiple else [last]
+    def _on_confirm(self, refused: bool, last: int, flags: int) -> None:
+        covered = takewhile(last.__ge__, self._unconfirmed) if flags & 1 else [last]
         for number in list(covered):
             receipt = self._unconfirmed.pop(number)
             receipt.awaited -= 1

@@ -34,16 +34,22 @@ class Claims:
         leases.expire()
         patience = _SHARE * seconds if self._topology.layout.quorum else math.inf
         while True:
-            with undone_on_error(leases.channels) as deliveries:
-                deadline = time.monotonic() + patience
-                for lane, size in self._topology.lanes([queue]).items():
-                    if not enough(deliveries, deadline):
-                        deliveries += leases.kept(lane, limit - len(deliveries))
-                        wanted = min(size.messages, limit - len(deliveries))
-                        self._fetcher.fetch(leases.channels, lane, wanted, deliveries, deadline)
-            jobs = _readable(leases, queue, deliveries)
+            arrived = leases.next_up(queue) if limit == 1 else []
+            jobs = _readable(leases, queue, arrived or self._fetch(leases, queue, limit, patience))
             if not _store_lapses(leases, jobs):
-                return leases.grant(_told_apart(jobs), token, seconds) if jobs else []
+                break
+        return leases.grant(_told_apart(jobs), token, seconds, urgent=bool(arrived)) if jobs else []
+
+    def _fetch(self, leases: Leases, queue: str, limit: int, patience: float) -> list[Delivery]:
+        """Measure the queue's lanes, and take from them in order."""
+        with undone_on_error(leases.channels) as deliveries:
+            deadline = time.monotonic() + patience
+            for lane, size in self._topology.lanes([queue]).items():
+                if not enough(deliveries, deadline):
+                    deliveries += leases.kept(lane, limit - len(deliveries))
+                    wanted = min(size.messages, limit - len(deliveries))
+                    self._fetcher.fetch(leases.channels, lane, wanted, deliveries, deadline)
+        return deliveries
 
 
 def _readable(leases: Leases, queue: str, deliveries: list[Delivery]) -> list[Job]:

@@ -6,12 +6,14 @@ and pass each through their loop, while a claim here asks about several queues i
 
 from __future__ import annotations
 
+import mmap
 import select
 import socket
 import ssl
 import struct
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
@@ -32,6 +34,9 @@ SMALL = 4096
 """Bytes in a message that any server is taken to accept."""
 
 _FRAME = struct.Struct(">BHI")
+_HEARTBEAT = spec.FRAME_HEARTBEAT
+_ROOM = 2**18
+"""The bytes to ask the socket for."""
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _CAPABILITIES = ("authentication_failure_close", "connection.blocked", "consumer_cancel_notify")
 
@@ -47,7 +52,10 @@ class Connection:
         """Why the server has stopped reading this connection, if it has."""
         self.size_accepted, self.size_limit = SMALL, 0
         """The largest message known to be accepted, and `max_message_size` once that is known."""
-        self.unsent = bytearray()
+        self.backlog = 0
+        """The bytes that wait to be sent."""
+        self._unsent: deque[bytes | memoryview] = deque()
+        self._received, self._filled = _buffer(2 * _ROOM), 0
         self._heartbeat = heartbeat
         self._last_sent = self._last_heard = time.monotonic()
         self._channels = {0: Channel(self, 0)}
@@ -111,15 +119,16 @@ class Connection:
         self._spare.append(channel)
         return replies
 
-    def write(self, data: bytes) -> None:
+    def write(self, *chunks: bytes | memoryview) -> None:
         """Never blocks: what the socket cannot take now, the thread sends later."""
         with self.lock:
-            behind = bool(self.unsent)
+            behind = bool(self._unsent)
             try:
-                self.unsent += data
+                self._unsent += chunks
+                self.backlog += sum(map(len, chunks))
                 if not behind:
                     self._flush()
-                    if self.unsent:
+                    if self._unsent:
                         self._wake_thread()
             except BaseException:  # such as a task's timeout, after which what was sent is unknown
                 self.fail("was left in the middle of a write")
@@ -194,56 +203,65 @@ class Connection:
         return reply[0]
 
     def _run(self) -> None:
-        poll, received = select.poll(), bytearray()
+        poll = select.poll()
         poll.register(self._wakeups, select.POLLIN)
         beat = self._heartbeat / 4
         with self._socket, self._wakeups, self._waker:
             try:
                 while self.alive:
-                    poll.register(self._socket, select.POLLIN | select.POLLOUT * bool(self.unsent))
+                    poll.register(self._socket, select.POLLIN | select.POLLOUT * bool(self.backlog))
                     if self._wakeups.fileno() in dict(poll.poll(1000 * beat)):
                         self._wakeups.recv(4096)
                     with self.lock:
-                        if not self.unsent and time.monotonic() - self._last_sent >= beat:
-                            self.unsent += frame.Heartbeat().marshal()
                         if self.alive:
+                            if not self._unsent and time.monotonic() - self._last_sent >= beat:
+                                self.write(frame.Heartbeat().marshal())
                             self._flush()
-                            self._read(received)
+                            self._read()
                             self._wake()
             except Exception as error:
                 # Under TLS 1.3 the verdict on our certificate comes after the handshake.
                 self.fail(distrust(self.url, error) or f"dropped the connection ({error})")
 
-    def _read(self, received: bytearray) -> None:
+    def _read(self) -> None:
+        received, channels, size = self._received, self._channels, self._filled
         with suppress(*_WOULD_BLOCK):
-            # TLS gives one record a call, which is smaller than this, so none is left half read.
-            received += (data := self._socket.recv(2**17))
+            # TLS gives one record a call, which is less than `_ROOM`, so none is left half read.
+            size += (got := self._socket.recv_into(memoryview(received)[size:]))
             self._last_heard = time.monotonic()
-            if not data:
+            if not got:
                 self.fail("closed the connection")
         # A machine that vanishes does not close its socket, so only its silence reveals it.
         if time.monotonic() - self._last_heard > max(2 * self._heartbeat, PATIENCE):
             self.fail("has stopped sending heartbeats")
-        at, size = 0, len(received)
+        at = 0
         while size - at > 7:
             kind, number, length = _FRAME.unpack_from(received, at)
-            if kind > spec.FRAME_HEARTBEAT:
+            if kind > _HEARTBEAT:
                 raise ValueError("it does not speak AMQP 0-9-1, or expects TLS, which is amqps://")
             if (end := at + 8 + length) > size:
                 break
-            if kind != spec.FRAME_HEARTBEAT:
-                self._channels[number].receive(kind, bytes(received[at + 7 : end - 1]))
+            if kind != _HEARTBEAT:
+                channels[number].receive(kind, received[at + 7 : end - 1])
             at = end
-        del received[:at]
+        self._filled = size - at
+        if self._filled + _ROOM > len(received):  # a stranger's properties may pass `frame_max`
+            self._received = _buffer(2 * len(received))
+        if at or self._received is not received:
+            self._received[: self._filled] = received[at:size]
 
     def _flush(self) -> None:
-        if not self.unsent:
+        if not (unsent := self._unsent):
             return
         self._last_sent = time.monotonic()
         # If the socket is broken, the next read reports that, and any reason the server gave.
         with suppress(OSError):
-            while self.unsent:
-                del self.unsent[: self._socket.send(self.unsent[: 2**18])]
+            while unsent:
+                self.backlog -= (sent := self._socket.send(unsent[0]))
+                if sent < len(unsent[0]):
+                    unsent[0] = memoryview(unsent[0])[sent:]
+                else:
+                    unsent.popleft()
 
     def _wake(self) -> None:
         for waiter in [w for w, done in self._waiters.items() if self.error or done()]:
@@ -253,3 +271,8 @@ class Connection:
     def _wake_thread(self) -> None:
         with suppress(OSError):
             self._waker.send(b"!")
+
+
+def _buffer(size: int) -> mmap.mmap:
+    """Unlike a bytearray, this gives a slice as bytes in one copy."""
+    return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)

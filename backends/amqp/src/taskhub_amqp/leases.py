@@ -23,6 +23,7 @@ from taskhub_amqp.errors import TooLarge
 from taskhub_amqp.layout import Part
 from taskhub_amqp.long_jobs import LongJobs
 from taskhub_amqp.messages import Job, decode
+from taskhub_amqp.news import News
 from taskhub_amqp.reports import Report, Reports
 from taskhub_amqp.running import RunningCounts
 from taskhub_amqp.storing import Outgoing, return_to_front
@@ -33,8 +34,17 @@ ERRORS = (Unavailable, ConfigError, FormatError)
 _KEEP = 0.1
 """Seconds that a listener's message waits for a claim."""
 
+_FRESH = 0.005
+"""Seconds for which such a message is as good as the reply to a claim, if it was next in line."""
+
 _REST = 0.02
 """Seconds between rounds of upkeep, so that fast jobs pay for none."""
+
+_HEAD_START = 0.002
+"""Seconds of that rest that come after a change, so that upkeep does not delay the job's start."""
+
+# On Python 3.11, naming an enum's member is as slow as a call.
+_RUNNING, _FAILED = State.RUNNING, State.FAILED
 
 Key = tuple[str, str, str]
 """A queue, a token and a job's id."""
@@ -64,10 +74,12 @@ class Leases:
         self.lock = self._connection.lock
         self.channels = Channels(self._connection)
         self.running = RunningCounts(topology, self._connection, self._count)
+        self.news = News(topology.layout, self.channels)
         self._long_jobs = LongJobs(topology, self.channels)
         self._move_after = min(2 * heartbeat, topology.server.url.consumer_timeout / 2)
         self._held: dict[Key, list[Lease]] = {}  # a fault can put one id in a queue twice
         self._kept: dict[Part, list[tuple[float, Delivery]]] = {}
+        self._next_up: dict[str, tuple[float, Part]] = {}
         self._next_expiry = math.inf
         self._changed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="taskhub-amqp-leases", daemon=True)
@@ -90,14 +102,25 @@ class Leases:
         record.id = lease.key[2]
         return record
 
-    def keep(self, lane: Part, delivery: Delivery) -> None:
+    def keep(self, lane: Part, delivery: Delivery, is_next: bool) -> None:
         """Keep what a listener received, for the claim that usually follows."""
-        self._kept.setdefault(lane, []).append((time.monotonic() + _KEEP, delivery))
-        self._changed.set()
+        now = time.monotonic()
+        self._kept.setdefault(lane, []).append((now + _KEEP, delivery))
+        if is_next:
+            self._next_up[lane[0]] = now + _FRESH, lane
+        self._touch()
+
+    def next_up(self, queue: str) -> list[Delivery]:
+        """Hand over the message that has just come, if it is known to be the queue's next."""
+        with self.lock:
+            until, lane = self._next_up.pop(queue, (0.0, (queue, "")))
+            is_alone = all(other == lane or other[0] != queue for other in self._kept)
+            return self.kept(lane, 1) if is_alone and time.monotonic() < until else []
 
     def kept(self, lane: Part, limit: int) -> list[Delivery]:
         """Hand over up to `limit` of the messages that `keep` was given."""
         with self.lock:
+            self._next_up.pop(lane[0], None)
             waiting = self._kept.pop(lane, [])
             if waiting[limit:]:
                 self._kept[lane] = waiting[limit:]
@@ -126,21 +149,23 @@ class Leases:
                     return True
         return False
 
-    def grant(self, jobs: Sequence[Job], token: str, seconds: float) -> list[Hold]:
-        """Begin a lease on each of these jobs."""
+    def grant(
+        self, jobs: Sequence[Job], token: str, seconds: float, urgent: bool = False
+    ) -> list[Hold]:
+        """Begin a lease on each of these jobs. If `urgent`, return before reporting that."""
         now, holds, reports = time.monotonic(), [], []
         with self.lock:
             for job in jobs:
                 r = job.record
                 key = (r.queue, token, r.id)
-                place = None if r.state is State.FAILED else (r.priority, r.due)
+                place = None if r.state is _FAILED else (r.priority, r.due)
                 lease = Lease(key, job.delivery, job.reply, place, r.lapses, now + seconds, now)
                 self._held.setdefault(key, []).append(lease)
                 holds.append(Hold(r, r.queue, token, job.details))
                 if job.reply:
-                    reports.append((job.reply, Report(r.id, State.RUNNING, None, token, r.lapses)))
+                    reports.append((job.reply, Report(r.id, _RUNNING, None, token, r.lapses)))
             self._touch(now + seconds)
-        self._reports.send(reports)
+        (self._reports.postpone if urgent else self._reports.send)(reports)
         return holds
 
     def extend(self, holds: Sequence[Hold], seconds: float) -> list[Lease | None]:
@@ -221,7 +246,7 @@ class Leases:
     def _count(self) -> Counter[str]:
         with self.lock:
             kept = (queue for (queue, _), waiting in self._kept.items() for _ in waiting)
-            return Counter(lease.key[0] for lease in self._all()) + Counter(kept)
+            return Counter([lease.key[0] for lease in self._all()]) + Counter(kept)
 
     def _touch(self, expiry: float = math.inf) -> None:
         self._next_expiry = min(self._next_expiry, expiry)
@@ -230,15 +255,18 @@ class Leases:
 
     def _run(self) -> None:
         while self.alive:
+            time.sleep(_HEAD_START)
             self._changed.clear()
+            self._reports.flush()
             with suppress(*ERRORS):
                 self.expire()
             with suppress(*ERRORS):
                 self._give_back(time.monotonic())
                 self._move_old()
             with suppress(*ERRORS):
-                self.running.update()
-            time.sleep(_REST)
+                if not self.running.follow():
+                    self._changed.set()
+            time.sleep(_REST - _HEAD_START)
             if not self._kept:
                 self._changed.wait(min(self._next_expiry - time.monotonic(), 0.25))
 

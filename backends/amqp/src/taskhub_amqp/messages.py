@@ -34,6 +34,7 @@ from taskhub.backend import (
 from taskhub_amqp.channel import Delivery
 from taskhub_amqp.url import Url
 
+_QUEUED = State.QUEUED  # on Python 3.11, naming an enum's member is as slow as a call
 _TYPES = {"json": "application/json", "msgpack": "application/msgpack"}
 _JOB = re.compile(r"taskhub\.job\.(\d{1,9})")
 
@@ -88,13 +89,15 @@ def encode(
     source: Delivery | None,
     frame_max: int,
     split: bool = False,
+    packed: bytes = b"",
 ) -> tuple[bytes, bytes]:
     """The properties and the body. Reports go to `reply`; `source` is how the job was delivered.
 
     With `split`, a task's job takes the form of a plain message, whose body is a little smaller.
+    `packed` is the result of `pack(record)`, if the caller has that already.
     """
     if record.task and not split:
-        return _job(reply, tuple(headers.items()) if headers else ()), pack(record)
+        return _job(reply, tuple(headers.items()) if headers else ()), packed or pack(record)
     extra, body = Extra(FORMAT, reply, _for_header(record)), record.body
     if len(extra.record) > _HEADER_ROOM:
         extra.record, body = b"", pack(record)
@@ -133,7 +136,7 @@ def decode(delivery: Delivery, queue: str, url: Url) -> Job:
         version, reply = job
         check_format(version, str(url))
         record = unpack(delivery.body, "", queue)
-        record.id, record.queue, record.state = record.id or new_id(), queue, State.QUEUED
+        record.id, record.queue, record.state = record.id or new_id(), queue, _QUEUED
         return Job(record, reply, delivery)
     properties = _properties(delivery.properties)
     if extra := _extra(properties):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -43,6 +43,9 @@ from taskhub_amqp.turns import take_turn
 MEMORY = 64 * 2**20
 """Bytes of records that are remembered. Past this, those longest without news are forgotten."""
 
+STORED_STATES = (State.QUEUED, State.FAILED)
+"""The states in which a job that is settled stays on the server."""
+
 _OVERHEAD = 300
 """Bytes that Python needs to remember a record, beside the record."""
 
@@ -75,7 +78,7 @@ class Report(Struct, array_like=True, omit_defaults=True, gc=False):
     @classmethod
     def of_settled(cls, record: Record) -> Report:
         """The report of a job that has been settled with this record."""
-        kept = record.due or record.state in (State.QUEUED, State.FAILED)
+        kept = record.due or record.state in STORED_STATES
         return cls(record.id, record.state, pack(record) if kept else b"", "", record.lapses)
 
 
@@ -109,14 +112,16 @@ class Reports:
         self._jobs: OrderedDict[str, Report] = OrderedDict()
         self._pieces: dict[str, dict[int, bytes]] = {}
         self._size = 0
+        self._postponed: deque[Sequence[tuple[str, Report]]] = deque()
+        self._flushing = threading.Lock()
 
-    def follow(self, records: Iterable[Record]) -> None:
-        """Remember these jobs, which are about to be put."""
+    def follow(self, records: Iterable[tuple[Record, bytes]]) -> None:
+        """Remember these jobs, which are about to be put. Each comes with its packed form."""
         self._stay_subscribed()
         with self._lock:
-            for record in records:
+            for record, packed in records:
                 self._drop(record.id)
-                self._keep(Report(record.id, record.state, pack(record), "", record.lapses))
+                self._keep(Report(record.id, record.state, packed, "", record.lapses))
 
     def resume(self) -> None:
         """If there are jobs to follow, see to it that their reports arrive."""
@@ -133,12 +138,31 @@ class Reports:
     def lookup(self, ids: Sequence[str]) -> list[Record | None]:
         """The latest record of each job, or None if it is not remembered, up to `PAGE_BYTES`."""
         self.resume()
+        self.flush()
         with self._lock:
             found = one_page(map(self._jobs.get, ids), _record_size)
         return [_read(report) if report else None for report in found]
 
     def send(self, reports: Iterable[tuple[str, Report]], wait: bool = False) -> None:
         """Send each report to its queue, in batches. Without `wait` they may be lost."""
+        self.flush()
+        self._send(reports, wait)
+
+    def postpone(self, reports: Sequence[tuple[str, Report]]) -> None:
+        """Have these sent by the next `flush`, and in any case before every later report."""
+        self._postponed.append(reports)
+
+    def flush(self) -> None:
+        """Send the reports that were postponed."""
+        while self._postponed:
+            with self._flushing:
+                if self._postponed:
+                    try:
+                        self._send(self._postponed[0], wait=False)
+                    finally:  # only now, so that no other thread's report can overtake them
+                        self._postponed.popleft()
+
+    def _send(self, reports: Iterable[tuple[str, Report]], wait: bool) -> None:
         groups = group_by(reports, itemgetter(0))
         by_queue = {queue: [report for _, report in pairs] for queue, pairs in groups.items()}
         if own := by_queue.pop(self.queue, None):

@@ -152,7 +152,7 @@ class Server:
             return []
         channel = self._confirming.get()
         connection = channel.connection
-        if connection.blocked and len(connection.unsent) >= 4 * MAX_RECORD:
+        if connection.blocked and connection.backlog >= 4 * MAX_RECORD:
             return []
         wait = wait and not connection.blocked
         receipt = channel.publish(messages, mandatory=wait)

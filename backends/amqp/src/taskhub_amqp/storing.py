@@ -29,6 +29,8 @@ class Outgoing(Struct, gc=False):
     source: Delivery | None = None
     returning: bool = False
     """Whether it was handed back. It then goes to the front, whatever this machine's clock says."""
+    packed: bytes = b""
+    """The packed record, if that is at hand."""
 
     @property
     def part(self) -> str:
@@ -47,10 +49,11 @@ class Outgoing(Struct, gc=False):
         self, server: Server, frame_max: int, headers: dict[str, Any] | None, spare: int = 0
     ) -> tuple[bytes, bytes]:
         """Its properties and body. Raises `TooLarge` unless they fit with `spare` bytes over."""
-        content = encode(self.record, self.reply, headers, self.source, frame_max)
+        record, reply, source = self.record, self.reply, self.source
+        content = encode(record, reply, headers, source, frame_max, packed=self.packed)
         if (size := len(content[1]) + spare) > SMALL and size > server.room(size):
             if not spare:
-                content = encode(self.record, self.reply, headers, self.source, frame_max, True)
+                content = encode(record, reply, headers, source, frame_max, split=True)
             server.check_size(len(content[1]) + spare)
         return content
 
@@ -61,6 +64,8 @@ def store_jobs(topology: Topology, jobs: Sequence[Outgoing], spare: int = 0) -> 
         return
     layout, server = topology.layout, topology.server
     homes = dict.fromkeys((job.record.queue, job.part) for job in jobs)
+    if len(homes) > 1:  # an idle worker starts whichever arrives first
+        jobs = sorted(jobs, key=lambda job: -job.record.priority)
     names = {part: layout.name(*part) for part in homes}
     while True:  # declaring takes a while, after which the delays are shorter
         now = time.time()

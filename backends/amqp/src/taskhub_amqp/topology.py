@@ -22,6 +22,7 @@ from taskhub_amqp.creating import Creator
 from taskhub_amqp.errors import Gone, Locked
 from taskhub_amqp.layout import IN_TURN, LANES, PLAIN, Layout, Part, is_obsolete
 from taskhub_amqp.messages import STORED
+from taskhub_amqp.news import announcement
 from taskhub_amqp.server import Server, Size, ask_leader
 from taskhub_amqp.turns import take_turn
 
@@ -74,6 +75,8 @@ class Topology:
                 # In this order, so that there are never fewer notes than revisions.
                 self._append(self._registry, msgpack.encode((FORMAT, new)))
                 self._append(self._revision, b"")
+                if any(part in LANES for _, part in new):
+                    self.server.tell([announcement(self.layout)], wait=True)
                 self._learn(new)
                 self._seen += 1
             self._declared.update(missing)
@@ -109,12 +112,16 @@ class Topology:
         while True:
             self.ensure([(queue, PLAIN) for queue in queues])
             seen = self._seen
-            known = [(queue, self._parts.get(queue, ())) for queue in queues]
-            lanes = [(queue, lane) for queue, parts in known for lane in LANES if lane in parts]
+            lanes = [lane for queue in queues for lane in self.known_lanes(queue)]
             revision, sizes = self._measure([lane for lane in lanes if not skip(lane)])
             if revision == seen:
                 return sizes
             self.refresh()
+
+    def known_lanes(self, queue: str) -> list[Part]:
+        """The lanes of a queue that this process has heard of, in the order they are served."""
+        parts = self._parts.get(queue, ())
+        return [(queue, lane) for lane in LANES if lane in parts]
 
     def sizes(self, parts: Sequence[Part]) -> dict[Part, Size]:
         """The size of each of these parts, but for obsolete ones that have been deleted."""
