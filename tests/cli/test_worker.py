@@ -5,7 +5,8 @@ import re
 import signal
 import socket
 import subprocess
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 from urllib.error import URLError
 from urllib.request import ProxyHandler, build_opener
 
@@ -152,6 +153,17 @@ def test_the_dashboard_is_served(sh, hub):
     hub.queue("parcels").put(1)
     sh.start("dashboard", f"--port={port}", "--read-only")
     assert "parcels" in sh.until(lambda: page(port, "/"))
+
+
+def test_the_dashboard_answers_to_an_allowed_name(sh, hub):
+    port = free_port()
+    hub.stats()
+    sh.start("dashboard", f"--port={port}", "--allow-host=jobs.example")
+    sh.until(lambda: page(port, "/"))
+    for name, status in (("jobs.example", 200), ("other.example", 400)):
+        with closing(HTTPConnection(HOST, port)) as connection:
+            connection.request("GET", "/", headers={"Host": name})
+            assert connection.getresponse().status == status
 
 
 def test_the_dashboard_gives_its_url_as_json(sh, hub):

@@ -16,8 +16,17 @@ from taskhub.cli.output import emit
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8787, show_default=True)
 @click.option("--read-only", is_flag=True, help="Allow no action that changes anything.")
+@click.option(
+    "--allow-host",
+    "hosts",
+    multiple=True,
+    metavar="NAME",
+    help="A name to answer to, such as a proxy's. May be repeated.",
+)
 @with_hub()
-def dashboard(hub: Hub, host: str, port: int, read_only: bool, as_json: bool) -> None:
+def dashboard(
+    hub: Hub, host: str, port: int, read_only: bool, hosts: tuple[str, ...], as_json: bool
+) -> None:
     """Serve the web dashboard.
 
     Any host but loopback needs a password in $TASKHUB_DASHBOARD_PASSWORD.
@@ -27,4 +36,4 @@ def dashboard(hub: Hub, host: str, port: int, read_only: bool, as_json: bool) ->
         from taskhub.dashboard import serve
 
     on_ready = (lambda url: emit({"url": url})) if as_json else None
-    serve(hub, host, port, read_only=read_only, password=password, on_ready=on_ready)
+    serve(hub, host, port, read_only=read_only, password=password, hosts=hosts, on_ready=on_ready)
