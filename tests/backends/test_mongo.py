@@ -1,8 +1,10 @@
 """What is particular to MongoDB: its documents, its query plans, and lost replies."""
 
+import math
 import secrets
 import time
 from contextlib import ExitStack, closing
+from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
 
@@ -282,6 +284,34 @@ def test_a_claim_that_loses_its_whole_batch_takes_the_next(store, connect):
     around_next(store, "update_many", lambda: connect().claim("q", 2, "rival", 60))
     assert ids(store.claim("q", 2, "t", 60).holds) == ids(jobs(4))[2:]
     assert store.scan("", "", 10) == [], "the turn that it booked shows up as a key"
+
+
+def test_a_claim_passes_a_worker_that_died_in_line_and_then_takes_a_share(store, db, name):
+    store.put(jobs(320))
+    assert len(store.claim("q", 100, "first", 60).holds) == 100
+    keys, line = db[f"{name}_keys"], {"_id": {"claims": "q"}}
+    keys.insert_one({**line, "line": ["dead"], "expires": datetime(2100, 1, 1, tzinfo=UTC)})
+    store._jobs._turns._in_line_until["q"] = math.inf  # however slow this machine is
+    assert ids(store.claim("q", 1000, "second", 60).holds) == ids(jobs(300))[100:]
+    assert not (keys.find_one(line) or {}).get("line")
+
+
+def test_a_batch_in_portions_is_read_back_after_one_lost_reply(store):
+    store.put(jobs(120))
+    lose_reply(store, "update_many")
+    holds = store.claim("q", 120, "t", 60).holds
+    assert ids(holds) == ids(jobs(120))
+    lose_reply(store, "update_many")
+    assert store.settle([changed(hold, state=State.FAILED) for hold in holds]) == [True] * 120
+    assert store.counts() == {"q": Counts(failed=120)}
+
+
+def test_a_batch_fails_if_any_of_its_portions_is_refused(store, db, name):
+    store.put(jobs(120))
+    holds = [changed(hold, state=State.FAILED) for hold in store.claim("q", 120, "t", 60).holds]
+    db.command("collMod", f"{name}_jobs", validator={"_id": {"$ne": holds[70].record.id}})
+    with pytest.raises(Unavailable, match="failed validation"):
+        store.settle(holds)
 
 
 def test_a_claim_never_returns_a_record_that_was_rewritten_under_it(store, connect):

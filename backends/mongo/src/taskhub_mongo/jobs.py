@@ -9,17 +9,15 @@ Each query names its index: planning costs more than most of them do, and can ch
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
-import bson
 from pymongo.cursor import Cursor
 from pymongo.errors import ConnectionFailure
 
-from taskhub.backend import PAGE_BYTES, Counts, Hold, State, batches
-from taskhub_mongo import documents, pages
+from taskhub.backend import PAGE_BYTES, Counts, Hold, State
+from taskhub_mongo import documents, pages, parallel
 from taskhub_mongo.connection import DUPLICATE_KEY, Connection, refused
 from taskhub_mongo.documents import LAPSE, LOWEST, ORDER, RUNNING, Document
 from taskhub_mongo.turns import Turns
@@ -144,12 +142,10 @@ class Jobs:
     ) -> tuple[list[Document], float]:
         """Lease the first ready jobs, or the next ones if rivals win all of those."""
         while True:
-            self._turns.wait(queue)
-            began = time.monotonic()
-            found, now = self._ready(queue, limit)
-            won = self.lease(found, {"rank": {"$gt": RUNNING}}, token, now + seconds)
-            backlog, raced = len(found) == limit, len(won) < len(found)
-            self._turns.note(queue, time.monotonic() - began, backlog=backlog, raced=raced)
+            with self._turns.turn(queue, limit) as share:
+                found, now = self._ready(queue, share)
+                won = self.lease(found, {"rank": {"$gt": RUNNING}}, token, now + seconds)
+            self._turns.note(queue, share, len(found), len(won))
             if won or not found:
                 return won, now
 
@@ -157,10 +153,15 @@ class Jobs:
         self, found: list[Document], condition: Document, token: str, until: float
     ) -> list[Document]:
         """Lease those of the documents that are unchanged, and still meet the condition."""
-        ids, stamps = [d["_id"] for d in found], [d.get("stamp") for d in found]
-        query = {"_id": {"$in": ids}, "stamp": {"$in": stamps}, **condition}
-        if (count := self.update(query, documents.lease(token, until))) == len(found):
+
+        def write(some: Sequence[Document]) -> int:
+            ids, stamps = [d["_id"] for d in some], [d.get("stamp") for d in some]
+            query = {"_id": {"$in": ids}, "stamp": {"$in": stamps}, **condition}
+            return self.update(query, documents.lease(token, until))
+
+        if (count := parallel.total(write, parallel.portions(found, pages.size))) == len(found):
             return found
+        ids = [document["_id"] for document in found]
         won = {d["_id"] for d in self.by_id(ids, {"token": token}, ["_id"])} if count else ()
         return [document for document in found if document["_id"] in won]
 
@@ -171,13 +172,16 @@ class Jobs:
 
     def rewrite(self, live: dict[str, Hold], new: dict[str, Document], merge: bool = False) -> int:
         """Give each held job its own new document, at a third of the cost of a statement each."""
-        count = 0
-        for ids in batches(list(new), lambda id: len(bson.encode(new[id])), _PORTION):
+
+        def write(some: Sequence[Document]) -> int:
+            ids = [document["_id"] for document in some]
             position = {"$indexOfArray": [{"$literal": ids}, "$_id"]}
-            own: Document = {"$arrayElemAt": [{"$literal": [new[id] for id in ids]}, position]}
+            own: Document = {"$arrayElemAt": [{"$literal": some}, position]}
             update = [{"$replaceWith": {"$mergeObjects": ["$$ROOT", own]} if merge else own}]
-            count += self.update(held([live[id] for id in ids]), update)
-        return count
+            return self.update(held([live[id] for id in ids]), update)
+
+        whole = [{"_id": id, **document} for id, document in new.items()]
+        return parallel.total(write, parallel.portions(whole, pages.size, _PORTION))
 
     def update(self, query: Document, update: Document | list[Document]) -> int:
         """Change jobs by id, and count them. Negative if they must be read back."""
@@ -186,8 +190,12 @@ class Jobs:
 
     def delete(self, holds: list[Hold]) -> int:
         """Delete the held jobs, and count them. Negative if they must be read back."""
-        write = partial(self._collection.delete_many, held(holds), hint="_id_")
-        return _retried(lambda: write().deleted_count) if holds else 0
+
+        def write(some: Sequence[Hold]) -> int:
+            delete = partial(self._collection.delete_many, held(some), hint="_id_")
+            return _retried(lambda: delete().deleted_count)
+
+        return parallel.total(write, parallel.portions(holds, lambda hold: 0))
 
     def forget(self, queue: str, ids: Sequence[str]) -> int:
         """Delete those of the queue's jobs that have succeeded or been cancelled."""
