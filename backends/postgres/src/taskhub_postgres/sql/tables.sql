@@ -44,9 +44,15 @@ CREATE TABLE {schema}.keys (
 );
 CREATE INDEX keys_expiry ON {schema}.keys (expires) WHERE expires IS NOT NULL;
 
--- Compressing a large value takes longer than writing it.
-ALTER TABLE {schema}.jobs ALTER record SET STORAGE EXTERNAL;
-ALTER TABLE {schema}.keys ALTER value SET STORAGE EXTERNAL;
+-- Compressing a large value with LZ4 saves time. The default method takes longer than writing it.
+DO $$
+BEGIN
+    EXECUTE 'ALTER TABLE {schema}.jobs ALTER record SET COMPRESSION lz4';
+    EXECUTE 'ALTER TABLE {schema}.keys ALTER value SET COMPRESSION lz4';
+EXCEPTION WHEN syntax_error OR feature_not_supported THEN  -- version 13, or built without LZ4
+    ALTER TABLE {schema}.jobs ALTER record SET STORAGE EXTERNAL;
+    ALTER TABLE {schema}.keys ALTER value SET STORAGE EXTERNAL;
+END $$;
 
 CREATE FUNCTION {schema}.clock() RETURNS float8 LANGUAGE sql VOLATILE AS $$
     SELECT date_part('epoch', clock_timestamp())
