@@ -43,7 +43,8 @@ def due(app: App, jobs: Iterable[ClaimedJob]) -> list[Renewal]:
         if job.unsaved and age > _SAVE_DELAY and job.outcome is None:
             job.unsaved = False
             found.append(_saving(job))
-        elif age > min(app.lease_of(job.hold.queue) / 4, poll):
+        # A job that has run and only waits to be settled has nothing left to cancel.
+        elif age > app.lease_of(job.hold.queue) / 4 or (age > poll and job.outcome is None):
             found.append(Renewal(job))
     return found
 
