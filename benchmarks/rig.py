@@ -76,13 +76,19 @@ class Trial(ExitStack):
             watcher = self._drive("settled", 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             watcher.stdout.readline()
         self.start(workers)
-        early = self.wait_for(1)[0]
+        early, first, _ = self.wait_for(1)
+        untimed = 0
+        if workers > 1:  # the clock waits until all have started, or half of the jobs are done
+            while len(self._cells()) < workers and early < count / 2:
+                time.sleep(0.01)
+                early = self.wait_for(1)[0]
+            untimed, first = early, time.time()
         cpu_before = self.cpu()
-        done, first, last = self.wait_for(count)
+        done, _, last = self.wait_for(count)
         if watcher:
             last = json.loads(watcher.communicate(b"\n", timeout=PATIENCE)[0])
         cpu = 1e6 * (self.cpu() - cpu_before) / max(done - early, 1)
-        return Drain(done / (last - first), cpu, self.memory())
+        return Drain((done - untimed) / (last - first), cpu, self.memory())
 
     def flow(self, count: int) -> float:
         """Jobs a second through a running worker, from the first enqueue to the last job."""
@@ -105,8 +111,7 @@ class Trial(ExitStack):
     def wait_for(self, count: int) -> tuple[float, float, float]:
         deadline = time.monotonic() + PATIENCE
         while time.monotonic() < deadline and all(w.poll() is None for w in self.workers):
-            files = [path.read_bytes() for path in self.folder.glob("*.probe")]
-            cells = [cell for data in files if data and (cell := struct.unpack("3d", data))[0]]
+            cells = self._cells()
             if sum(cell[0] for cell in cells) >= count:
                 counts, firsts, lasts = zip(*cells, strict=True)
                 return sum(counts), min(firsts), max(lasts)
@@ -124,6 +129,11 @@ class Trial(ExitStack):
 
     def memory(self) -> float:
         return sum(process.memory_info().rss for process in self._processes(self.workers)) / 2**20
+
+    def _cells(self) -> list[tuple[float, ...]]:
+        """The count, first time and last time of each process that has run a job."""
+        files = [path.read_bytes() for path in self.folder.glob("*.probe")]
+        return [cell for data in files if data and (cell := struct.unpack("3d", data))[0]]
 
     def _drive(self, mode: str, count: int, **pipes) -> subprocess.Popen:
         env = os.environ | {"BENCH": json.dumps(self.settings)}
