@@ -8,6 +8,7 @@ import asyncio
 import importlib
 import json
 import os
+import secrets
 import statistics
 import sys
 import time
@@ -18,7 +19,8 @@ from probe import settings
 
 app = importlib.import_module(sys.argv[1])
 mode, total = sys.argv[2], int(sys.argv[3])
-BODY = "x" * settings.body if settings.body else 1
+# Random text, since a server may compress what it stores.
+BODY = secrets.token_urlsafe(settings.body)[: settings.body] if settings.body else 1
 if settings.work == "order":
     BODY = orders.to_json(orders.ORDER)
 run = asyncio.Runner().run
