@@ -6,6 +6,7 @@ import struct
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from unittest.mock import Mock
 
@@ -327,6 +328,23 @@ def test_a_primary_whose_replicas_have_yet_to_join_is_waited_for(server, store):
     store.put([job()])
     server.call("CONFIG", "SET", "min-replicas-to-write", 1)
     put_through(server, store, "NOREPLICAS", "CONFIG SET min-replicas-to-write 0")
+
+
+@pytest.mark.parametrize("size", [1, 2**18])
+def test_a_batch_waits_for_a_demoted_primary_before_it_waits_for_replicas(server, connect, size):
+    with Redis(replicaof=f"{HOST} {server.port}") as replica:
+        until(replica.is_in_sync)
+        store = connect(f"{server.url}?wait_replicas=1&socket_timeout=60")
+        store.put([job()])
+        server.call("SCRIPT", "FLUSH")
+        server.call("REPLICAOF", HOST, free_port())
+        jobs = [job(body=bytes(size)), *(job() for _ in range(300))]
+        with ThreadPoolExecutor(1) as thread:
+            putting = thread.submit(store.put, jobs)
+            until(lambda: putting.done() or "READONLY" in str(server.call("INFO", "errorstats")))
+            server.call("REPLICAOF", "NO", "ONE")
+            putting.result()
+        assert store.counts() == {Q: Counts(queued=302)}
 
 
 def put_through(server, store, refusal, cure, count=1):

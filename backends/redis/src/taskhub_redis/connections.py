@@ -16,8 +16,10 @@ BRIEF = 2.0
 
 _TRUSTED_IDLE = 1.0
 
-_LARGE, _FEW = 2**16, 160
+FEW = 160
 """A request is bounded by bytes, so only one with few arguments is searched for large ones."""
+
+_MOST_COPIED = 2**16
 
 
 class Link:
@@ -99,9 +101,11 @@ class Link:
 
 def _pieces(command: tuple[Any, ...]) -> list[bytes]:
     """A command as it is sent. A large argument is a piece of its own, so it is never copied."""
-    if len(command) > _FEW or max(map(length_hint, command)) <= _LARGE:
+    if len(command) > FEW or max(map(length_hint, command)) <= _MOST_COPIED:
         return [hiredis.pack_command(command)]
-    large = [at for at, each in enumerate(command) if type(each) is bytes and len(each) > _LARGE]
+    large = [
+        at for at, each in enumerate(command) if type(each) is bytes and len(each) > _MOST_COPIED
+    ]
     pieces, start = [b"*%d\r\n" % len(command)], 0
     for at in [*large, len(command)]:
         if start < at:  # packed as a command, less the line that counts its arguments

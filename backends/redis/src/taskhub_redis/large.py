@@ -16,11 +16,8 @@ from typing import Any
 from redis.exceptions import NoScriptError, ResponseError
 
 from taskhub_redis import scripts
-from taskhub_redis.connections import Link
+from taskhub_redis.connections import FEW, Link
 from taskhub_redis.layout import HOLDERS, JOBS, LARGE, stand_in, token_of
-
-_FEW = 160
-"""A request is bounded by bytes, so one with more arguments has mostly small entries."""
 
 
 def read(keys: Sequence[bytes], ids: list[bytes], token: str, link: Link) -> list[bytes | None]:
@@ -36,7 +33,7 @@ def read(keys: Sequence[bytes], ids: list[bytes], token: str, link: Link) -> lis
 
 def find(args: Sequence[Any]) -> list[int]:
     """The places of the large entries among a script's arguments."""
-    if len(args) > _FEW:
+    if len(args) > FEW:
         return []
     return [at for at, each in enumerate(args) if type(each) is bytes and len(each) >= LARGE]
 

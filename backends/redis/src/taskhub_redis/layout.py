@@ -66,7 +66,7 @@ def encode(records: Iterable[Record]) -> list[bytes]:
 
 
 def stand_in(entry: bytes, number: int) -> bytes:
-    """An entry's header, followed by a number and by a byte that starts no record."""
+    """An entry's header, followed by a byte that starts no record and by a number."""
     return b"%b\xc1%d" % (entry[: _HEADER.size], number)
 
 

@@ -44,11 +44,11 @@ def send(
         sent.append(args)
 
     replies = link.read_all(len(sent))
-    errors = [reply for reply in replies if isinstance(reply, redis.RedisError)]
-    for error in errors:
+    for error in (reply for reply in replies if isinstance(reply, redis.RedisError)):
         if not is_passing(error) and not isinstance(error, redis.exceptions.NoScriptError):
             raise error
-    if errors and len(errors) == len(sent) and is_passing(errors[0]):
-        raise errors[0]
-    refused = [args for args, reply in zip(sent, replies, strict=True) if reply != 1]
-    return chain(refused, unsent, parts)
+    left = [args for args, reply in zip(sent, replies, strict=True) if reply != 1] + unsent
+    # With nothing stored, this may no longer be the primary, which an ordinary write finds out.
+    if 1 not in replies and large.write(script, keys, [*signals, *left[0]], link):
+        del left[0]
+    return chain(left, parts)
