@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import threading
 import time
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime
@@ -24,7 +25,7 @@ from taskhub.backend import (
 )
 from taskhub.errors import Failure
 from taskhub.testing.contract.kit import changed, done, eventually, ids
-from taskhub_mongo import MongoDB
+from taskhub_mongo import MongoDB, parallel
 
 
 @pytest.fixture(scope="module")
@@ -304,6 +305,22 @@ def test_a_batch_in_portions_is_read_back_after_one_lost_reply(store):
     lose_reply(store, "update_many")
     assert store.settle([changed(hold, state=State.FAILED) for hold in holds]) == [True] * 120
     assert store.counts() == {"q": Counts(failed=120)}
+
+
+def test_an_interrupt_in_one_portion_is_not_lost_behind_the_failure_of_another():
+    caller, both, failed = threading.current_thread(), threading.Barrier(2), []
+
+    def write(portion):
+        if threading.current_thread() is not caller:
+            failed.append(threading.current_thread())
+            both.wait()
+            raise Unavailable("down")
+        both.wait()
+        failed[0].join()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        parallel.total(write, ["a", "b"])
 
 
 def test_a_batch_fails_if_any_of_its_portions_is_refused(store, db, name):

@@ -60,6 +60,6 @@ def total(write: Callable[[T], int], portions: Iterable[T]) -> int:
     work()
     for helper in helpers:
         helper.join()
-    if errors:
-        raise errors[0]
+    if errors:  # an interrupt comes before any failure
+        raise min(errors, key=lambda error: isinstance(error, Exception))
     return sum(counts)
