@@ -237,11 +237,9 @@ def test_a_jobs_text_loses_colours_passwords_and_excess():
         ("https://example.com:8443/users/a@b.com", None),
         ("https://example.com?at=9:30&mail=a@b.com", None),
         ("http://[::1]:8443?mail=a@b.com", None),
-        ('["http://example.com:80","a@b.com"]', None),
         ("https://ada:pw@example.com?mail=a@b.com", "https://ada:***@example.com?mail=a@b.com"),
         ("redis://:1234@cache", "redis://:***@cache"),
         ("pg://app:12?x#y@z@db", "pg://app:***@db"),
-        ("no answer from http://api:8000, so a@b.com got no mail", None),
         ("no redis://u:123?a=b@h today", "no redis://u:***@h today"),
         ("amqp://u:a/b@h/v", "amqp://u:***@h/v"),
         ("redis://u:hunter 2@h", "redis://u:***@h"),
@@ -254,6 +252,28 @@ def test_a_jobs_text_loses_colours_passwords_and_excess():
 def test_only_passwords_are_hidden_on_a_page_and_on_a_terminal(given, shown, capsys):
     note(given)
     assert text.plain(given) == capsys.readouterr().err.rstrip() == (shown or given)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        '["http://example.com:80","a@b.com"]',
+        "no answer from http://api:8000, so a@b.com got no mail",
+        "redis://h:6379 failed for a@b.com",
+        "http://[::1]:8443 failed for a@b.com",
+    ],
+)
+def test_a_page_leaves_an_address_that_follows_a_port(given):
+    assert text.plain(given) == given
+
+
+def test_a_page_leaves_the_values_that_follow_a_token():
+    assert text.plain("['https://h/x?token=S','b']") == "['https://h/x?token=***','b']"
+
+
+def test_a_terminal_hides_a_password_that_starts_like_a_port(capsys):
+    note("https://u:123 SECRET@h/x")
+    assert capsys.readouterr().err == "https://u:***@h/x\n"
 
 
 @pytest.mark.parametrize("part", ["token", "token-", "a", "a:", "a@", "?a", ",a", "://", " "])

@@ -10,14 +10,15 @@ _USER = r"://[^\s:/@?#\[]*:"
 _WEB_PORT = rf"(?:(?<=http)|(?<=https)){_USER}\d{{1,5}}"
 _QUERY_OR_NEXT_VALUE = r"""(?:[?#][\w.%\[\]-]+=|['"],)"""
 
-_URL = re.compile(
-    rf"""(?<![\w+.-])[\w+.-]*+
-    (?: {_WEB_PORT}(?=['"],|[^\w\s@]{{0,3}}\s)  # a web address that ends with its port
-      | ://(?:[^\s:/@]*:[^\n/@]*@)?\S+          # only a password may have spaces
-    )""",
-    re.VERBOSE,
+_SCHEME = r"(?<![\w+.-])[\w+.-]*+://"
+_TYPED_URL = re.compile(rf"{_SCHEME}(?:[^\s:/@]*:[^\n/@]*@)?\S+")
+"""A URL, in which only the password may have spaces, and all that follows it without a space."""
+
+_PORT_AT_THE_END = r"""\d{1,5}(?:['"],|[^\w\s@]{0,3}\s)"""
+_URL_IN_PROSE = re.compile(
+    rf"""{_SCHEME}(?:[^\s:/@\[]*:(?!{_PORT_AT_THE_END})[^\n/@]*@)?(?:(?!['"],)\S)*"""
 )
-"""Matches a URL, and whatever follows it without a space, which may include more URLs."""
+"""The same, but it ends at a port before a space, and at the end of a quoted value in a list."""
 
 _LOGIN = re.compile(
     rf"(?!{_WEB_PORT}{_QUERY_OR_NEXT_VALUE})({_USER})[^\s/@]*@"
@@ -26,9 +27,14 @@ _LOGIN = re.compile(
 _HALF_A_LOGIN = re.compile(rf"({_USER})(?!\d{{1,5}}\b)[^\s/@]+$")
 
 
-def redacted(text: str, *, cut_off: bool = False) -> str:
-    """The text with each URL's passwords hidden. If it was `cut_off`, it may end within one."""
-    text = _URL.sub(_hide, text) if "://" in text else text
+def redacted(text: str, *, prose: bool = False, cut_off: bool = False) -> str:
+    """The text with each URL's passwords hidden.
+
+    In `prose`, such as a job's log, an e-mail address after a URL's port is left to be read. A text
+    that was `cut_off` may end within a password.
+    """
+    if "://" in text:
+        text = (_URL_IN_PROSE if prose else _TYPED_URL).sub(_hide, text)
     return _HALF_A_LOGIN.sub(r"\1***", text) if cut_off else text
 
 

@@ -16,20 +16,20 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 def plain(text: object, limit: int = _LONGEST) -> str:
     """A job's own text, without terminal colours or the passwords in any URLs."""
-    clean = redacted(_COLOUR.sub("", str(text)[: limit + 1000]))
+    clean = redacted(_COLOUR.sub("", str(text)[: limit + 1000]), prose=True)
     return clean if len(clean) <= limit else f"{clean[:limit]}…"
 
 
 def beginning(text: str) -> str:
     """Like `plain`, for a message that may have been cut off, perhaps within a password."""
-    return redacted(plain(text, 500), cut_off=True)
+    return redacted(plain(text, 500), prose=True, cut_off=True)
 
 
 def pretty(value: object) -> str:
     """A value as Python would write it, indented unless it is too long to indent quickly."""
     text = repr(value)
     # Indenting breaks long bytes anywhere, and `plain` would not know half a password.
-    if len(text) < _INDENTED and redacted(text) == text:
+    if len(text) < _INDENTED and redacted(text, prose=True) == text:
         text = pformat(value, width=90, sort_dicts=False)
     return plain(text)
 
