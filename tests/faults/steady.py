@@ -9,7 +9,7 @@ from statistics import median
 import psutil
 
 from faults import trial
-from faults.rig import SLOW, Rig
+from faults.rig import BEHIND, SLOW, Rig
 from servers import mongo, postgres, redis
 
 KEEP = 10
@@ -50,7 +50,7 @@ def _stored(rig: Rig) -> float:
     """Bytes, as the store counts them or else the broker."""
     if not rig.servers:
         return (rig.folder / "jobs.db").stat().st_size
-    server = rig.servers[-1]
+    server = rig.servers[-2 if rig.backend in BEHIND else -1]  # not an outbox's database
     if isinstance(server, redis.Redis):
         with server.client() as client:
             return sum(client.memory_usage(key, samples=0) or 0 for key in client.scan_iter())
