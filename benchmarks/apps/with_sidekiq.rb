@@ -7,6 +7,7 @@ SETTINGS = JSON.parse(ENV.fetch("BENCH"))
 ENV["REDIS_URL"] = SETTINGS["url"]
 Redis.sadd_returns_boolean = false # or each enqueue prints a deprecation warning
 CELLS = [0.0, 0.0, 0.0] # the count, the first time and the last
+COUNTING = Mutex.new # since one lost count would leave the trial waiting
 
 def now = Process.clock_gettime(Process::CLOCK_REALTIME)
 
@@ -16,7 +17,7 @@ class Job
   def perform(body)
     CELLS[2] = now
     CELLS[1] = CELLS[2] if CELLS[1].zero?
-    CELLS[0] += 1
+    COUNTING.synchronize { CELLS[0] += 1 }
     return unless SETTINGS["work"] == "clock"
 
     File.write("#{SETTINGS["folder"]}/latencies", "#{CELLS[2] - body}\n", mode: "a")
