@@ -63,7 +63,7 @@ def workloads(server: Server, fresh, rounds: int):
     for what, settings, count, many in [
         ("100 B bodies", {"body": 100}, pace, 5),
         ("10 kB bodies", {"body": 10**4}, pace, 1),
-        ("1 MB bodies", {"body": 10**6}, pace // 30, 1),
+        ("1 MB bodies", {"body": 10**6}, max(pace // 30, 60), 1),
         ("a dataclass of 20 fields", {"work": "order"}, pace, 5),
     ]:
         for column, system in (("taskhub", TASKHUB), ("peer", peer)):
