@@ -62,6 +62,7 @@ class Link:
     def query(self, sql: bytes, parameters: Parameters, deadline: float) -> PGresult:
         """Run one statement, with parameters and results in binary."""
         pq, binary = self._pq, [1] * len(parameters)
+        parameters = list(parameters)  # psycopg 3.2 takes no other sequence
         if self.pooled:
             pq.enter_pipeline_mode()
             pq.send_query_params(b"BEGIN ISOLATION LEVEL READ COMMITTED", None)
