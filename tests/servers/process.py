@@ -22,8 +22,9 @@ HOST = "127.0.0.1"
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
+    """A port that the system gives to no other socket for a minute, while its server starts."""
+    with socket.create_server((HOST, 0)) as probe, socket.create_connection(probe.getsockname()):
+        probe.accept()[0].close()  # the side that closes first keeps its port in TIME_WAIT
         port: int = probe.getsockname()[1]
         return port
 
