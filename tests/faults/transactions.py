@@ -34,6 +34,9 @@ def enqueue(hub, order, calls, kinds):
             with db.transaction(force_rollback=random.random() < 0.5):
                 _place(hub, db, [order], [STEP])
             time.sleep(random.choice((0, 0, 0.05)))  # so that later rows commit first
+        # psycopg only logs a rollback that fails, and then skips the commit without an error.
+        if db.broken:
+            raise psycopg.OperationalError("the connection broke before the commit")
         return jobs[:-1]
     except psycopg.OperationalError as error:
         _connect.cache_clear()
