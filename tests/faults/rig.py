@@ -79,7 +79,8 @@ class Client(Server):
 
     def close(self) -> None:
         super().close()
-        for process in self.ever:
+        # Once psutil has seen a process gone, it would signal whichever has that id by now.
+        for process in filter(psutil.Process.is_running, self.ever):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
 
