@@ -2,8 +2,10 @@
 
 import os
 import secrets
+import threading
 import time
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -26,6 +28,7 @@ from taskhub.errors import Failure
 from taskhub.testing.contract.harness import failed, result
 from taskhub.testing.contract.kit import (
     LONG,
+    PATIENCE,
     Q,
     changed,
     claim,
@@ -43,9 +46,12 @@ from taskhub.testing.contract.kit import (
 from taskhub.testing.contract.proxy import Proxy
 from taskhub_amqp import RabbitMQ, connection, creating, due_times
 from taskhub_amqp.channel import Channel, Message
+from taskhub_amqp.errors import Locked
 from taskhub_amqp.layout import Layout
 from taskhub_amqp.messages import encode
 from taskhub_amqp.server import Server
+from taskhub_amqp.topology import Topology
+from taskhub_amqp.turns import take_turn
 from taskhub_amqp.url import Url
 
 pytestmark = pytest.mark.xdist_group("amqp-hosted")
@@ -111,6 +117,11 @@ def on_queue(server, name, expression):
 def is_gone(stranger, name):
     with suppress(Unavailable):  # it is locked while its connection lasts
         return stranger.size(name) is None
+
+
+def consumers_of_held(stranger, namespace):
+    sizes = [stranger.size(f"taskhub:{namespace}/held.{number}") for number in range(3)]
+    return [size.consumers for size in sizes if size is not None]
 
 
 def test_no_channel_has_over_ten_consumers(broker, connect, monkeypatch):
@@ -311,11 +322,7 @@ def test_holders_of_long_jobs_use_the_same_queues_one_after_another(
     server, connect, stranger, namespace
 ):
     url = f"{server.url}?consumer_timeout=1000"
-
-    def consumers():
-        sizes = [stranger.size(f"taskhub:{namespace}/held.{number}") for number in range(3)]
-        return [size.consumers for size in sizes if size is not None]
-
+    consumers = partial(consumers_of_held, stranger, namespace)
     first, second, third = connect(url), connect(url), connect(url)
     holds = [running(first), running(second)]
     eventually(consumers, [1, 1])
@@ -325,6 +332,38 @@ def test_holders_of_long_jobs_use_the_same_queues_one_after_another(
     running(third)
     eventually(consumers, [1, 1])
     expect_counts(third, running=2)
+
+
+def test_holders_that_find_a_queue_free_at_the_same_moment_do_not_share_it(
+    server, connect, stranger, namespace, monkeypatch
+):
+    url, declare = f"{server.url}?consumer_timeout=1000", Topology.declare
+    both = threading.Barrier(2, timeout=PATIENCE)
+
+    def together(self, *queues):
+        replies = declare(self, *queues)
+        if queues[0].queue.endswith("/held.0"):
+            both.wait()
+        return replies
+
+    monkeypatch.setattr(Topology, "declare", together)
+    holders = [connect(url), connect(url)]
+    holds = [running(holder) for holder in holders]
+    eventually(lambda: consumers_of_held(stranger, namespace), [1, 1])
+    for holder, hold in zip(holders, holds, strict=True):
+        assert holder.settle([done(hold)]) == [True]
+    expect_counts(holders[0])
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+def test_notes_that_another_process_is_reading_are_not_taken_for_none(
+    server, connect, stranger, namespace, kind
+):
+    broker, notes = connect(f"{server.url}?queue_type={kind}"), f"taskhub:{namespace}/due-times"
+    broker.put([job(due=time.time() + DAY)])
+    with take_turn(stranger, notes, least=1), pytest.raises(Locked):
+        due_times._read(broker._topology, patience=0.5)
+    expect_counts(broker, scheduled=1)
 
 
 @pytest.mark.parametrize("purpose", ["registry", f"5:{Q}"])

@@ -11,10 +11,11 @@ from itertools import count
 
 from pika import spec
 
-from taskhub.backend import Unavailable, new_id
+from taskhub.backend import new_id
 from taskhub_amqp.channel import UNLIMITED, Delivery, Message
 from taskhub_amqp.channels import Channels, Consumer
-from taskhub_amqp.layout import DUE, IN_TURN
+from taskhub_amqp.errors import Locked
+from taskhub_amqp.layout import DUE, IN_TURN, exclusive
 from taskhub_amqp.messages import header
 from taskhub_amqp.storing import Outgoing
 from taskhub_amqp.topology import Topology
@@ -55,19 +56,17 @@ class LongJobs:
         [before] = self._topology.declare(self._topology.layout.timed(name, 250, DUE, _ARGUMENTS))
         if before.consumer_count:
             return False
+        # A quorum queue counts only its active consumer, so two that came at once would each seem
+        # to be alone. This lock decides between them, and lasts as long as the connection.
+        try:
+            self._channels.connection.call(exclusive(f"{name}.holder"))
+        except Locked:
+            return False
         exchange = spec.Exchange.Declare(0, name, "fanout", durable=True, auto_delete=True)
         server.call(exchange, spec.Queue.Bind(0, name, name))
-        consumer = self._channels.consume(name, self._receive, UNLIMITED)
-        try:
-            consumer.channel.sync()
-            if not (size := server.size(name)):
-                raise Unavailable(f"the queue {name} at {server.url} does not answer")
-            if size.consumers == 1:
-                self._consumer = consumer
-        finally:
-            if self._consumer is not consumer:
-                consumer.cancel()
-        return self._consumer is consumer
+        self._consumer = self._channels.consume(name, self._receive, UNLIMITED)
+        self._consumer.channel.sync()
+        return True
 
     def _receive(self, delivery: Delivery) -> None:
         if on_arrival := self._expected.pop(header(delivery, _TICKET), None):

@@ -46,27 +46,45 @@ def take_turn(
     A quorum queue counts each read as a delivery, and a `delivery-limit` policy drops a message
     after a few of those. So there the messages are left as fresh copies.
     """
-    inbox: list[Delivery] = []
-    measure = spec.Queue.Declare(queue=queue, passive=True)
     with closing(server.control.get().channel()) as channel:
-        [before] = channel.call(measure)
-        if least or before.message_count or before.consumer_count:
-            channel.consume(queue, inbox.append, UNLIMITED)
-            deadline = time.monotonic() + patience
-            while True:
-                channel.wait(lambda: len(inbox) >= max(least, 1), 0.05)
-                size, _ = channel.call(measure, spec.Channel.Flow(True))
-                is_ours = inbox or size.consumer_count == 1
-                has_all = not size.message_count or len(inbox) == UNLIMITED
-                if is_ours and has_all and len(inbox) >= least:
-                    break
-                if time.monotonic() > deadline:
-                    raise Locked(f"the queue {queue} at {server.url} is held by another process")
-            if server.url.quorum:  # which may answer before its deliveries have arrived
-                channel.wait(lambda: len(inbox) >= before.message_count, 0.25)
-        turn = Turn(server, channel, queue, inbox)
+        turn = Turn(server, channel, queue, _receive_all(channel, queue, least, patience))
         try:
             yield turn
         finally:
             if server.url.quorum and turn.messages:
                 turn.replace([(message.properties, message.body) for message in turn.messages])
+
+
+def _receive_all(channel: Channel, queue: str, least: int, patience: float) -> list[Delivery]:
+    """Wait for the queue's other readers, and then hold all of its messages.
+
+    Only a delivery shows whose turn it is, since a quorum queue does not count the consumers that
+    are waiting. So no consumer is added until there is something to deliver.
+    """
+    inbox: list[Delivery] = []
+    measure, url = spec.Queue.Declare(queue=queue, passive=True), channel.connection.url
+    deadline = time.monotonic() + patience
+
+    def check_deadline() -> None:
+        if time.monotonic() > deadline:
+            raise Locked(f"the queue {queue} at {url} is held by another process")
+
+    while True:
+        [before] = channel.call(measure)
+        if least or before.message_count:
+            break
+        if not before.consumer_count:
+            return []
+        check_deadline()
+        time.sleep(0.005)
+    least = max(least, 1)
+    channel.consume(queue, inbox.append, UNLIMITED)
+    while True:
+        is_ours = channel.wait(lambda: len(inbox) >= least, 0.05)
+        size, _ = channel.call(measure, spec.Channel.Flow(True))
+        if is_ours and (not size.message_count or len(inbox) == UNLIMITED):
+            break
+        check_deadline()
+    if url.quorum:  # which may answer before its deliveries have arrived
+        channel.wait(lambda: len(inbox) >= before.message_count, 0.25)
+    return inbox
