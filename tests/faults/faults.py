@@ -5,15 +5,13 @@ from __future__ import annotations
 import resource
 import signal
 import time
-from contextlib import suppress
 from functools import partial
 from random import Random
-
-import psutil
 
 from faults.history import wait_until
 from faults.rig import BEHIND, CLUSTERS, Rig
 from servers import postgres, rabbitmq, redis
+from servers.process import send_signal
 
 ON_REQUEST = ["failover with lag"]
 """For Sentinel and Cluster, where it is meant to lose jobs if the URL has `wait_replicas=0`."""
@@ -165,15 +163,9 @@ def _any_server(rig, random):
 
 
 def _signalled(client, processes, number):
-    _send(processes, number)
+    send_signal(processes, number)
     yield client
-    _send(processes, signal.SIGCONT)
-
-
-def _send(processes, number):
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
+    send_signal(processes, signal.SIGCONT)
 
 
 def repertoire(rig: Rig) -> dict:

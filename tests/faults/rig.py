@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 import tempfile
 from contextlib import ExitStack, closing, suppress
@@ -13,6 +14,7 @@ import psutil
 from faults import transactions
 from faults.history import CLIENT, FOLDER, History
 from servers import HOST, Server, mongo, postgres, rabbitmq, redis
+from servers.process import send_signal
 from taskhub import Hub
 from taskhub.testing.contract.proxy import Proxy
 
@@ -79,10 +81,7 @@ class Client(Server):
 
     def close(self) -> None:
         super().close()
-        # Once psutil has seen a process gone, it would signal whichever has that id by now.
-        for process in filter(psutil.Process.is_running, self.ever):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        send_signal(self.ever, signal.SIGKILL)
 
 
 class Rig(ExitStack):

@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -130,10 +130,10 @@ class Server(Service):
 
     def freeze(self) -> None:
         """Stop answering, with every connection left open."""
-        _send(self._family(), signal.SIGSTOP)
+        send_signal(self._family(), signal.SIGSTOP)
 
     def thaw(self) -> None:
-        _send(self._family(), signal.SIGCONT)
+        send_signal(self._family(), signal.SIGCONT)
 
     def output(self) -> str:
         """The end of what the server has printed."""
@@ -153,7 +153,7 @@ class Server(Service):
         return [root, *root.children(recursive=True)]
 
     def _end(self, family: list[psutil.Process]) -> None:
-        _send(family, signal.SIGKILL)
+        send_signal(family, signal.SIGKILL)
         if self._guard:
             self._guard.kill()
             self._guard.communicate()
@@ -177,8 +177,9 @@ def _guard(group: int) -> subprocess.Popen[bytes]:
     )
 
 
-def _send(processes: list[psutil.Process], number: int) -> None:
-    for process in processes:
+def send_signal(processes: Iterable[psutil.Process], number: int) -> None:
+    # Once psutil has seen a process gone, it would signal whichever has that id by now.
+    for process in filter(psutil.Process.is_running, processes):
         with suppress(psutil.NoSuchProcess):
             process.send_signal(number)
 
