@@ -8,9 +8,11 @@ import weakref
 from contextlib import closing, contextmanager, suppress
 
 import pytest
+from msgspec.structs import replace
 
 from taskhub import Abort, Hub, TaskhubError, Unavailable
-from taskhub.backend import MAX_RECORD, Record, pack
+from taskhub.backend import MAX_RECORD, Extend, Record, State, pack
+from taskhub.features.limits import waiting_list
 from taskhub.storage.sqlite import SQLite
 from taskhub.testing.contract.kit import PATIENCE, eventually
 from taskhub_spool import Spool
@@ -360,4 +362,63 @@ def test_a_job_that_is_refused_admitted_and_refused_again_stays_on_its_waiting_l
     assert queue.claim() is None
     assert [lease.body for lease in leases] == ["rival"]
     leases.pop().complete()
+    assert queue.claim().body == "waiter"
+
+
+def refuse_one_check(link):
+    """The first lease that is checked seems gone, as when a slow renewal lands just too late."""
+    refused = []
+
+    @link
+    def around(name, args, call):
+        checks = args[0][0].holds if name == "apply" and isinstance(args[0][0], Extend) else ()
+        holds = args[0] if name == "extend" else checks
+        if refused or threading.current_thread().name == "taskhub-leases" or not holds:
+            return call()
+        refused.append(answer := [False] * len(holds))
+        return [answer] if checks else answer
+
+    return refused
+
+
+@pytest.mark.parametrize("work", ["a member", "a step before a group"])
+def test_a_job_is_not_settled_without_its_effects_if_its_lease_comes_back(hub, link, work):
+    hub.queue("default", lease=1)
+    one = hub.task(name="one")(lambda: 1)
+    group = hub.group([one.call(), one.call()])
+    job = (group if work == "a member" else one.call().then(group, pass_result=False)).enqueue()
+    refused = refuse_one_check(link)
+    with working(hub):
+        assert job.result(PATIENCE) == [1, 1]
+    assert refused
+
+
+def test_a_group_is_not_cancelled_without_its_members_if_its_lease_comes_back(hub, link):
+    job = hub.group([hub.task(name="member")(lambda: 1).call()]).enqueue()
+    [member], refused = job.members(), refuse_one_check(link)
+    eventually(job.cancel)
+    assert refused
+    assert (job.status(), hub.job(member.id).status()) == ("cancelled", "cancelled")
+
+
+def test_a_job_stays_on_its_waiting_list_if_its_lease_only_seems_to_have_expired(hub, link):
+    queue, connection = hub.queue("q", concurrency=1), hub._app.connection
+    queue.put_many(["first", "waiter"])
+    first, lookup, looked = queue.claim(), SQLite.lookup, []
+
+    def as_expired(self, *args):
+        return [replace(record, state=State.QUEUED, holder="") for record in lookup(self, *args)]
+
+    @link
+    def before_it_is_blocked(name, args, call):
+        if name == "get" and not looked and (listed := list(connection.scan(waiting_list.PREFIX))):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(SQLite, "lookup", as_expired)
+                entries = [waiting_list.entry(*pair) for pair in listed]
+                looked.append(waiting_list.remove_stale(hub._app, entries))
+        return call()
+
+    assert queue.claim() is None
+    assert looked == [0]
+    first.complete()
     assert queue.claim().body == "waiter"

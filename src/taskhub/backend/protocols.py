@@ -174,6 +174,9 @@ class Broker(Protocol):
         record to the next claim, but keeps its own count of `lapses`.
 
         A hold that is in the batch twice gets the same answer twice.
+
+        A lease that expires during this call, or during `settle`, may count as live, although other
+        calls have seen it expired meanwhile. It must not once the job has been leased again.
         """
 
     def settle(self, holds: Sequence[Hold]) -> list[bool]:

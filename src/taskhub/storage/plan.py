@@ -56,7 +56,7 @@ class Plan:
         self.notes: dict[str, Any] = {}
         """Where features keep things from one try to the next."""
         self.lost: set[int] = set()
-        """The `id()` of each hold whose lease has turned out to be gone."""
+        """The `id()` of each hold whose lease has turned out to be gone. It is not settled."""
         self.wakes: dict[str, Hold] = {}
         """By id, the jobs that have been seized to be woken. They stay from try to try."""
         self.cleanups: dict[str, tuple[str, Change]] = {}
@@ -152,6 +152,11 @@ class _Part(Struct):
 
 def _write(backend: Broker, plan: Plan) -> bool:
     """Make the plan's writes, and say whether all that had to succeed did."""
+    if plan.lost:
+        # A renewal that was under way can bring such a lease back. Its job's effects have been
+        # left out by then, so the job must run again all the same.
+        _drop_cleanups(plan, [hold for hold in plan.settles if id(hold) in plan.lost])
+        plan.settles = [hold for hold in plan.settles if id(hold) not in plan.lost]
     parts, apply = _in_order(plan), getattr(backend, "apply", None)
     complete = not plan.decide_again
     while parts:
@@ -182,10 +187,14 @@ def _note(plan: Plan, part: _Part, made: list[bool]) -> None:
         if not all(made):
             gone = [hold for hold, ok in zip(part.write.holds, made, strict=True) if not ok]
             plan.lost.update(map(id, gone if part.name in ("leases", "settles") else ()))
-            ids = {hold.record.id for hold in gone}
-            for each in ids if part.name == "handed_on" else ():
-                del plan.wakes[each]
-            plan.cleanups = {key: each for key, each in plan.cleanups.items() if each[0] not in ids}
+            for hold in gone if part.name == "handed_on" else ():
+                del plan.wakes[hold.record.id]
+            _drop_cleanups(plan, gone)
+
+
+def _drop_cleanups(plan: Plan, holds: Iterable[Hold]) -> None:
+    ids = {hold.record.id for hold in holds}
+    plan.cleanups = {key: each for key, each in plan.cleanups.items() if each[0] not in ids}
 
 
 def _in_order(plan: Plan) -> list[_Part]:

@@ -155,8 +155,7 @@ class Limits(Feature):
 
     def maintain(self, worker: WorkerReport) -> None:
         if self._app.offers():
-            connection = self._app.connection
-            turns.clear_deserted_lists(connection, self._round.next_page(connection))
+            turns.clear_deserted_lists(self._app, self._round.next_page(self._app.connection))
 
     def _usages(
         self, by_name: Mapping[str, list[Seated]], known: Mapping[str, bytes] | None = None

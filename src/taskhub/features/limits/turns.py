@@ -105,11 +105,11 @@ def look_again(app: App, names: Collection[str]) -> tuple[dict[str, Usage], set[
     Returns their usage, and those at which there may be more to do at once.
     """
     usages, missed = _give_turns_now(app, names)
-    busy, connection = {name for name, woke in missed.items() if woke}, app.connection
+    busy = {name for name, woke in missed.items() if woke}
     cleared = {
         name
         for name in missed.keys() - busy
-        if waiting_list.remove_stale(connection, waiting_list.head(connection, name, BATCH))
+        if waiting_list.remove_stale(app, waiting_list.head(app.connection, name, BATCH))
     }
     if again := busy | cleared:
         more, missed = _give_turns_now(app, again)
@@ -123,13 +123,13 @@ def disperse(app: App, name: str) -> None:
     carry_out(app.connection, Plan(app.lease), partial(waiting_list.wake, app.connection, entries))
 
 
-def clear_deserted_lists(connection: Connection, listed: list[tuple[str, bytes]]) -> None:
+def clear_deserted_lists(app: App, listed: list[tuple[str, bytes]]) -> None:
     """Remove the stale ones among entries at limits that are not crowded, as a crash leaves."""
     by_name = group_by(listed, lambda pair: waiting_list.limit_in(pair[0]))
-    usages = Usages(connection, dict.fromkeys(by_name)).by_name
+    usages = Usages(app.connection, dict.fromkeys(by_name)).by_name
     deserted = by_name.keys() - {name for name, usage in usages.items() if usage.crowded}
     entries = [waiting_list.entry(key, value) for n in deserted for key, value in by_name[n]]
-    waiting_list.remove_stale(connection, entries)
+    waiting_list.remove_stale(app, entries)
 
 
 def _hand_on(usages: Usages, name: str, id: str, plan: Plan) -> bool:

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from msgspec import Struct, msgpack
 
-from taskhub.backend import BATCH, MAX_RECORD, Change, Hold, Record, State
+from taskhub.backend import BATCH, ENDED, MAX_RECORD, Change, Hold, Record, State
 from taskhub.backend.record import Name
 from taskhub.core import waking
+from taskhub.core.app import App
 from taskhub.core.rules import lifecycle
 from taskhub.storage.connection import Connection
 from taskhub.storage.entries import reader
@@ -114,22 +115,29 @@ def wake(connection: Connection, entries: Sequence[Entry], plan: Plan) -> None:
             plan.clean_up(job.id, key, value)
 
 
-def remove_stale(connection: Connection, entries: Iterable[Entry]) -> int:
+def remove_stale(app: App, entries: Iterable[Entry]) -> int:
     """Remove those of the entries whose jobs have left the list, and say how many there were.
 
     A job that is not blocked may yet need its entry: it may be about to be blocked, or be in the
     hands of a process that dies before it has woken it.
     """
+    connection = app.connection
     entries, now = list(entries), connection.clock.now()
     tokens = {job.id: job.token for _, _, job in entries if job}
-    needed = {
-        id
-        for id, record in connection.find((job.id, job.queue) for _, _, job in entries if job)
-        if record
-        if record.holder == tokens[id]
-        or (record.holder and record.blocked)
-        or lifecycle.state_of(record, now) is State.SCHEDULED
-    }
+    needed, ready = set(), []
+    for id, record in connection.find((job.id, job.queue) for _, _, job in entries if job):
+        if not record or record.state in ENDED:
+            continue
+        if record.holder and record.holder != tokens[id] and not record.blocked:
+            continue
+        needed.add(id)
+        if lifecycle.state_of(record, now) is State.QUEUED:
+            ready.append((id, record.queue))
+    # A lease that seems to have expired can still be renewed or settled by a write that is under
+    # way. Only a new lease shows that the old one is over.
+    for holds in connection.seize(ready, [State.QUEUED], app.lease):
+        write(connection, settles=holds)
+        needed -= {hold.record.id for hold in holds}
     stale = [
         Change(key, value, None) for key, value, job in entries if not job or job.id not in needed
     ]

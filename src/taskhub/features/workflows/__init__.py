@@ -178,8 +178,11 @@ class Workflows(Feature):
             except Exception:
                 log.exception("the steps of job %s are damaged, so no handler runs", record.id)
         join = JOIN.get(record) if record.state is State.CANCELLED else None
-        if join and not plan.tries and app.connection.extend([job.hold], plan.lease)[0]:
-            members.cancel_all(app, join)
+        if join and not plan.tries:
+            if app.connection.extend([job.hold], plan.lease)[0]:
+                members.cancel_all(app, join)
+            else:
+                plan.lost.add(id(job.hold))
         if lifecycle.is_over(record) and HAS_LARGE_RESULTS.get(record):
             plan.afterwards.append(partial(self._remove_results, job, plan))
 
