@@ -6,13 +6,17 @@ import threading
 import time
 import weakref
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
 
-from taskhub import Abort, Hub, TaskhubError, Unavailable
-from taskhub.backend import MAX_RECORD, Extend, Record, State, pack
+from taskhub import Abort, Hub, TaskhubError, Unavailable, current_job
+from taskhub.backend import MAX_RECORD, Change, Extend, Hold, Record, State, pack
+from taskhub.features.durable import upkeep
+from taskhub.features.durable.layout import Owner
 from taskhub.features.limits import waiting_list
+from taskhub.storage.plan import Plan, carry_out, write
 from taskhub.storage.sqlite import SQLite
 from taskhub.testing.contract.kit import PATIENCE, eventually
 from taskhub_spool import Spool
@@ -422,3 +426,38 @@ def test_a_job_stays_on_its_waiting_list_if_its_lease_only_seems_to_have_expired
     assert looked == [0]
     first.complete()
     assert queue.claim().body == "waiter"
+
+
+@pytest.mark.parametrize("then", ["a group", "another queue"])
+def test_an_entry_that_a_crash_left_does_not_hold_up_its_jobs_next_step(hub, then):
+    limit = {"concurrency": 1, "key": "shared"}
+    step, queue = hub.task(name="step", **limit)(lambda: 1), hub.queue("q", **limit)
+    following = hub.group([step.call()]) if then == "a group" else step.using(queue="b").call()
+    job = hub.task(name="first")(lambda: 0).call().then(following, pass_result=False).enqueue()
+    queue.put("takes the room")
+    lease, connection = queue.claim(), hub._app.connection
+    hub.run_pending(["default", "b"])
+    [(key, _)] = connection.scan(waiting_list.PREFIX)
+    earlier = Hold(Record(job.id, "default"), "default", "an earlier lease")
+    left = waiting_list.key_of(waiting_list.limit_in(key), earlier.record)
+    write(connection, additions=[Change(left, None, waiting_list.value_of(earlier))])
+    lease.complete()
+    hub.run_pending(["default", "b"])
+    assert job.result(0) == ([1] if then == "a group" else 1)
+
+
+def test_a_stalled_claim_leaves_the_entry_of_its_jobs_next_holder(hub):
+    connection, record = hub._app.connection, Record("job", "q")
+    stalled, current = (Hold(record, "q", f"token {since} worker") for since in (100, 130))
+    for hold in stalled, current, stalled:
+        carry_out(connection, Plan(30), partial(waiting_list.add, connection, {"entry": hold}))
+    assert connection.value("entry") == waiting_list.value_of(current)
+
+
+def test_a_signals_timer_is_kept_for_a_job_whose_lease_seems_to_have_expired(hub):
+    job = hub.task(name="waits")(lambda: current_job().receive("go")).enqueue()
+    hub.run_pending()
+    job.signal("go")
+    [ready] = hub._app.connection.lookup([job.id])
+    assert job.status() == "queued"
+    assert list(upkeep.look(hub._app, [owner := Owner.of(ready)])) == [owner.scope]

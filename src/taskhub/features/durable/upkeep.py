@@ -45,9 +45,8 @@ def look(app: App, owners: Iterable[Owner]) -> dict[str, float]:
             if record.state is State.CANCELLED:
                 _cancel_children(app, owner)
             again[scope] = record.ended + record.keep
-        elif record.state is State.RUNNING or not CALL.is_on(record):
-            age = 0.0 if record.state is State.RUNNING else now - record.enqueued
-            again[scope] = now + min(max(age / 2, app.lease), DAY)
+        elif (since := _may_block_since(record, now)) is not None:
+            again[scope] = now + min(max((now - since) / 2, app.lease), DAY)
         elif record.state is State.QUEUED and record.blocked and (wait := WAIT.get(record)):
             blocked[scope] = record, wait.keys
     arrived = connection.get({key for _, keys in blocked.values() for key in keys})
@@ -62,6 +61,16 @@ def free(app: App, owner: Owner) -> None:
     """Remove the entries of a job whose record is gone."""
     _cancel_children(app, owner)
     remove_all(app.connection, owner.key())
+
+
+def _may_block_since(record: Record, now: float) -> float | None:
+    """Since when a job has been on its way to a wait that cannot be seen yet, if it may be."""
+    if record.state is State.RUNNING:
+        return now
+    if not CALL.is_on(record):
+        return record.enqueued
+    # It is ready if its lease has just expired, while the settle that blocks it is under way.
+    return record.due if lifecycle.state_of(record, now) is State.QUEUED else None
 
 
 def _cancel_children(app: App, owner: Owner) -> None:

@@ -84,7 +84,8 @@ def put_on_lists(app: App, backlogs: list[Backlog]) -> None:
                 else:  # it has come due meanwhile, and now waits for something else
                     others.append(hold)
             entries = {seat.entry: job.hold for job, seat in seated}
-            carry_out(connection, Plan(), partial(waiting_list.add, connection, entries, new=True))
+            add = partial(waiting_list.add, connection, entries, new=True)
+            carry_out(connection, Plan(app.lease), add)
             seats.block(seated)
             settle(app, [job for job, _ in seated])
             write(connection, settles=others)

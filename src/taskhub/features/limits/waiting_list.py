@@ -16,7 +16,7 @@ from taskhub.backend.record import Name
 from taskhub.core import waking
 from taskhub.core.app import App
 from taskhub.core.rules import lifecycle
-from taskhub.storage.connection import Connection
+from taskhub.storage.connection import Connection, holder_of
 from taskhub.storage.entries import reader
 from taskhub.storage.plan import Plan, write
 
@@ -71,7 +71,12 @@ def add(connection: Connection, holds: dict[str, Hold], plan: Plan, new: bool = 
     """Plan to list jobs, by their keys, in place of any entries that they had before."""
     keys = [key for key in holds if key not in plan.made]
     old = connection.get(keys) if plan.tries else {}
-    plan.changes += [Change(key, old.get(key), value_of(holds[key], new)) for key in keys]
+    plan.changes += [
+        Change(key, old.get(key), value_of(holds[key], new))
+        for key in keys
+        # A process that has stalled must not replace the entry of the job's next holder.
+        if not (key in old and _is_later(old[key], holds[key], plan.lease))
+    ]
 
 
 def remove(connection: Connection, ids: dict[str, str], plan: Plan) -> None:
@@ -121,25 +126,34 @@ def remove_stale(app: App, entries: Iterable[Entry]) -> int:
     A job that is not blocked may yet need its entry: it may be about to be blocked, or be in the
     hands of a process that dies before it has woken it.
     """
-    connection = app.connection
-    entries, now = list(entries), connection.clock.now()
-    tokens = {job.id: job.token for _, _, job in entries if job}
-    needed, ready = set(), []
-    for id, record in connection.find((job.id, job.queue) for _, _, job in entries if job):
-        if not record or record.state in ENDED:
-            continue
-        if record.holder and record.holder != tokens[id] and not record.blocked:
-            continue
-        needed.add(id)
-        if lifecycle.state_of(record, now) is State.QUEUED:
-            ready.append((id, record.queue))
+    connection, entries = app.connection, list(entries)
+    found = dict(connection.find((job.id, job.queue) for _, _, job in entries if job))
+    now = connection.clock.now()
+    kept = {
+        key: record
+        for key, _, job in entries
+        if job and (record := found[job.id]) and _may_wait(job, record)
+    }
     # A lease that seems to have expired can still be renewed or settled by a write that is under
     # way. Only a new lease shows that the old one is over.
+    ready = [(r.id, r.queue) for r in kept.values() if lifecycle.state_of(r, now) is State.QUEUED]
     for holds in connection.seize(ready, [State.QUEUED], app.lease):
         write(connection, settles=holds)
-        needed -= {hold.record.id for hold in holds}
-    stale = [
-        Change(key, value, None) for key, value, job in entries if not job or job.id not in needed
-    ]
+        seized = {hold.record.id for hold in holds}
+        kept = {key: record for key, record in kept.items() if record.id not in seized}
+    stale = [Change(key, value, None) for key, value, _ in entries if key not in kept]
     write(connection, additions=stale)
     return len(stale)
+
+
+def _may_wait(job: Waiter, record: Record) -> bool:
+    """False if the job has ended, is in another queue, or has since been claimed anew."""
+    if record.state in ENDED or record.queue != job.queue:
+        return False
+    return record.holder in ("", job.token) or bool(record.blocked)
+
+
+def _is_later(value: bytes | None, hold: Hold, lease: float) -> bool:
+    """Whether an entry is from a lease that began after this one, beyond any error of clocks."""
+    job = _decode(value)
+    return job is not None and holder_of(job.token)[1] > holder_of(hold.token)[1] + lease / 2
