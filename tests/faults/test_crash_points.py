@@ -1,4 +1,4 @@
-"""A worker dies, stalls or loses a reply at each of its calls to the backend in turn."""
+"""A worker dies, stalls, or loses a request or a reply, at each call to the backend in turn."""
 
 import itertools
 from contextlib import suppress
@@ -22,6 +22,7 @@ from taskhub.features.presence import Presence
 
 LEASE = 30
 WRITES = ("put", "claim", "extend", "settle", "seize", "swap", "forget", "apply")
+READS = ("lookup", "get", "scan")
 
 
 class Died(BaseException):
@@ -49,7 +50,8 @@ class Stage:
             self.connection.backend.apply = None
 
     def arm(self):
-        for name in filter(partial(getattr, self.connection.backend), WRITES):
+        calls = WRITES + READS * (self.fault is lose_request)
+        for name in filter(partial(getattr, self.connection.backend), calls):
             setattr(self.connection.backend, name, self._wrap(name))
 
     def skip(self, seconds):
@@ -87,12 +89,37 @@ class Stage:
         return self._left <= 0
 
 
+class Before(Stage):
+    """The fault strikes before the write, which a process that dies does not make."""
+
+    def _wrap(self, name):
+        write = getattr(self.connection.backend, name)
+
+        def wrapped(*args):
+            if not self._depth and name != "claim":
+                self._left -= 1
+                if self._left == 0:
+                    self.fault(self)
+            self._depth += 1
+            try:
+                return write(*args)
+            finally:
+                self._depth -= 1
+
+        return wrapped
+
+
 def die(stage):
     raise Died
 
 
 def lose_reply(stage):
     raise Unavailable("the reply was lost")
+
+
+def lose_request(stage):
+    """The call, which may also be a read, is never made, and the process goes on."""
+    raise Unavailable("the request was lost")
 
 
 def stall(stage):
@@ -115,7 +142,7 @@ def fall_behind(stage):
 def each_point(fault, scenario, batching):
     """`scenario` sets up, yields the work that is to be disturbed, and then checks the end."""
     for at in itertools.count(1):
-        stage = Stage(fault, at, batching)
+        stage = (Before if fault is lose_request else Stage)(fault, at, batching)
         with stage.hub:
             steps = scenario(stage)
             work = next(steps)
@@ -203,7 +230,7 @@ def schedule(stage):
     assert stage.hub.scheduler.list() == []
 
 
-@pytest.mark.parametrize("fault", [die, lose_reply, stall, be_overtaken, fall_behind])
+@pytest.mark.parametrize("fault", [die, lose_request, lose_reply, stall, be_overtaken, fall_behind])
 @pytest.mark.parametrize(
     "scenario",
     [nested_groups, failing_group, large_results, crowded_limit, retried_group, schedule],

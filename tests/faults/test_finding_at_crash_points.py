@@ -2,7 +2,7 @@
 
 import pytest
 
-from faults.test_crash_points import die, each_point, lose_reply, stall
+from faults.test_crash_points import die, each_point, lose_reply, lose_request, stall
 from taskhub import current_job
 from taskhub.features.tags import Tags
 
@@ -44,7 +44,7 @@ def ending_a_sleep(stage):
     assert job.status() == "succeeded"
 
 
-@pytest.mark.parametrize("fault", [die, lose_reply, stall])
+@pytest.mark.parametrize("fault", [die, lose_request, lose_reply, stall])
 @pytest.mark.parametrize("scenario", [tagging_failing_and_retrying, ending_a_sleep])
 def test_every_job_is_found_wherever_the_fault_strikes(fault, scenario):
     each_point(fault, scenario, batching=False)

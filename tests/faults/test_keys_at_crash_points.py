@@ -12,10 +12,13 @@ from faults.test_crash_points import (
     each_point,
     fall_behind,
     lose_reply,
+    lose_request,
     stall,
 )
 from taskhub import Unavailable
 from taskhub.core import submit
+from taskhub.core.claim import Claimer
+from taskhub.core.settle import settle
 from taskhub.features.debounce import keys
 from taskhub.features.lines import line
 
@@ -65,6 +68,29 @@ def filling_a_line(option):
     return scenario
 
 
+def joining_when_claimed(option):
+    """A step of a chain joins its line only when a worker has claimed it."""
+
+    def scenario(stage):
+        first = stage.hub.task(name="first")(lambda n: n)
+        step = stage.hub.task(name="step", queue="later", **{option: "one"})(
+            lambda n: stage.ran.append(n)
+        )
+        stage.hub.enqueue_many(first.call(n).then(step) for n in range(6))
+        stage.hub.run_pending(["default"])
+
+        def work():
+            batch = Claimer(stage.hub._app).claim("later", 6)
+            settle(stage.hub._app, batch.aside + batch.ready)
+            stage.hub.run_pending()
+
+        yield work
+        assert {*stage.ran} == {*range(6)}
+        assert nothing_waits(stage)
+
+    return scenario
+
+
 def handing_on(**options):
     def scenario(stage):
         step = stage.hub.task(name="step", **options)(lambda n: stage.ran.append(n))
@@ -86,8 +112,10 @@ def handing_on(**options):
 
 def listing_a_backlog(stage):
     step = stage.hub.task(name="step", concurrency=1)(lambda n: stage.ran.append(n))
-    yield lambda: stage.hub.enqueue_many(step.call(n) for n in range(5))
-    assert sorted(stage.ran) == [*range(5)]
+    confirmed = []
+    yield lambda: confirmed.extend(stage.hub.enqueue_many(step.call(n) for n in range(5)))
+    was_never_sent = stage.fault is lose_request and not (confirmed or stage.ran)
+    assert sorted(stage.ran) == [*range(5)] or was_never_sent
     assert nothing_waits(stage)
 
 
@@ -116,6 +144,8 @@ SCENARIOS = {
     "fair": running_a_line("fair", keep=0),
     "enqueueing in order": filling_a_line("ordered"),
     "enqueueing fairly": filling_a_line("fair"),
+    "joining in order when claimed": joining_when_claimed("ordered"),
+    "joining fairly when claimed": joining_when_claimed("fair"),
     "handing a line on": handing_on(ordered="one"),
     "handing a slot on": handing_on(concurrency=1),
     "enqueueing a backlog": listing_a_backlog,
@@ -123,7 +153,7 @@ SCENARIOS = {
 }
 
 
-@pytest.mark.parametrize("fault", [die, lose_reply, stall, be_overtaken, fall_behind])
+@pytest.mark.parametrize("fault", [die, lose_request, lose_reply, stall, be_overtaken, fall_behind])
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("batching", [False, True], ids=["plain", "batching"])
 def test_the_promises_hold_wherever_the_fault_strikes(fault, scenario, batching):

@@ -10,12 +10,14 @@ from faults.checker import Evidence
 from faults.history import Run
 from faults.test_crash_points import (
     LEASE,
+    Before,
     Died,
     Stage,
     be_overtaken,
     die,
     fall_behind,
     lose_reply,
+    lose_request,
     stall,
 )
 from taskhub import JobFailed, Unavailable, WaitTimeout, current_job
@@ -29,26 +31,6 @@ class After(Stage):
 
     def _wrap(self, name):
         return self.connection.backend.claim if name == "claim" else super()._wrap(name)
-
-
-class Before(Stage):
-    """The fault strikes before the write, which a process that dies does not make."""
-
-    def _wrap(self, name):
-        write = getattr(self.connection.backend, name)
-
-        def wrapped(*args):
-            if not self._depth and name != "claim":
-                self._left -= 1
-                if self._left == 0:
-                    self.fault(self)
-            self._depth += 1
-            try:
-                return write(*args)
-            finally:
-                self._depth -= 1
-
-        return wrapped
 
 
 @pytest.fixture(autouse=True)
@@ -168,6 +150,7 @@ def cancelled_parent(stage):
     [
         (Before, die, False),
         (Before, fall_behind, False),
+        (Before, lose_request, False),
         (Before, stall, True),
         (After, be_overtaken, False),
         (After, die, True),

@@ -93,7 +93,11 @@ class Feature:
         return ()
 
     def on_claim(self, jobs: list[ClaimedJob], plan: Plan) -> None:
-        """To keep a job from starting, rewrite its record and clear `may_start`."""
+        """To keep a job from starting, rewrite its record and clear `may_start`.
+
+        If the plan meets an outage, the job is settled as it then is. So block a job only once
+        whatever will wake it has been written.
+        """
 
     def on_admit(self, jobs: list[ClaimedJob], wanted: int, claimed: int, plan: Plan) -> None:
         """Every feature has let these jobs start. Their claim got `claimed` jobs of `wanted`."""

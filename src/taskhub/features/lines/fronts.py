@@ -13,7 +13,7 @@ from taskhub.core.rules import lifecycle
 from taskhub.features.lines import joining, repair
 from taskhub.features.lines.line import PREFIX, Line, Lines
 from taskhub.features.lines.places import PLACE, Place, hold_back
-from taskhub.storage.plan import Plan
+from taskhub.storage.plan import Plan, write
 
 _MOST_WRITTEN = 5000
 
@@ -55,6 +55,10 @@ class Fronts:
             if plan.changes:  # the features that follow must not act on a try that may lose
                 plan.decide_again = True
                 return
+            # The pages are written before any job is blocked. After an outage here the jobs are
+            # settled as they are, and nothing would wake a blocked one that no page lists.
+            write(self._app.connection, additions=plan.additions)
+            plan.additions = []
             for job, _ in joiners:
                 self._place(job, place := places[job.record.id], not place.waits)
             plan.notes["joiners"] = []
