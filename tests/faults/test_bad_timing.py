@@ -9,10 +9,9 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 import pytest
-from msgspec.structs import replace
 
 from taskhub import Abort, Hub, TaskhubError, Unavailable, current_job
-from taskhub.backend import MAX_RECORD, Change, Extend, Hold, Record, State, pack
+from taskhub.backend import MAX_RECORD, Change, Extend, Hold, Record, pack, show_lease
 from taskhub.features.durable import upkeep
 from taskhub.features.durable.layout import Owner
 from taskhub.features.limits import waiting_list
@@ -411,7 +410,9 @@ def test_a_job_stays_on_its_waiting_list_if_its_lease_only_seems_to_have_expired
     first, lookup, looked = queue.claim(), SQLite.lookup, []
 
     def as_expired(self, *args):
-        return [replace(record, state=State.QUEUED, holder="") for record in lookup(self, *args)]
+        for record in (records := lookup(self, *args)):
+            show_lease(record, record.holder, live=False)
+        return records
 
     @link
     def before_it_is_blocked(name, args, call):
@@ -426,6 +427,18 @@ def test_a_job_stays_on_its_waiting_list_if_its_lease_only_seems_to_have_expired
     assert looked == [0]
     first.complete()
     assert queue.claim().body == "waiter"
+
+
+def test_a_woken_job_is_not_held_up_while_its_entry_is_removed(hub, link):
+    queue, calls = hub.queue("q", concurrency=1), []
+    queue.put_many(["first", "waiter"])
+    first = queue.claim()
+    assert queue.claim() is None
+    entries = [waiting_list.entry(*pair) for pair in hub._app.connection.scan(waiting_list.PREFIX)]
+    first.complete()
+    link(lambda name, args, call: calls.append(name) or call())
+    assert waiting_list.remove_stale(hub._app, entries) == 1
+    assert "seize" not in calls
 
 
 @pytest.mark.parametrize("then", ["a group", "another queue"])

@@ -247,7 +247,8 @@ class Reports(Protocol):
         still be returned. If it stops early, the list is shorter than `ids`.
 
         In a store, `lapses` is what the job's latest `claim`, `seize` or `settle` made it. A lease
-        that has expired since then may be counted already, or not yet.
+        that has expired since then may be counted already, or not yet. It must be counted if a call
+        that is under way could still renew or settle it. `show_lease` counts it.
         """
 
 

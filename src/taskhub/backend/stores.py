@@ -22,6 +22,7 @@ def topics_of(records: Iterable[Record]) -> set[str]:
 def show_lease(record: Record, token: str, live: bool) -> None:
     """Make the record of a leased job what `lookup` and `browse` return."""
     record.state, record.holder = (State.RUNNING, token) if live else (State.QUEUED, "")
+    record.lapses += not live
 
 
 def browse_by_id(

@@ -132,12 +132,12 @@ def remove_stale(app: App, entries: Iterable[Entry]) -> int:
     kept = {
         key: record
         for key, _, job in entries
-        if job and (record := found[job.id]) and _may_wait(job, record)
+        if job and (record := found[job.id]) and _may_wait(job, record, now)
     }
     # A lease that seems to have expired can still be renewed or settled by a write that is under
     # way. Only a new lease shows that the old one is over.
-    ready = [(r.id, r.queue) for r in kept.values() if lifecycle.state_of(r, now) is State.QUEUED]
-    for holds in connection.seize(ready, [State.QUEUED], app.lease):
+    lapsed = [(r.id, r.queue) for r in kept.values() if lifecycle.state_of(r, now) is State.QUEUED]
+    for holds in connection.seize(lapsed, [State.QUEUED], app.lease):
         write(connection, settles=holds)
         seized = {hold.record.id for hold in holds}
         kept = {key: record for key, record in kept.items() if record.id not in seized}
@@ -146,10 +146,12 @@ def remove_stale(app: App, entries: Iterable[Entry]) -> int:
     return len(stale)
 
 
-def _may_wait(job: Waiter, record: Record) -> bool:
-    """False if the job has ended, is in another queue, or has since been claimed anew."""
+def _may_wait(job: Waiter, record: Record, now: float) -> bool:
+    """False if the job has ended, is in another queue, or has since been woken or claimed anew."""
     if record.state in ENDED or record.queue != job.queue:
         return False
+    if lifecycle.state_of(record, now) is State.QUEUED:
+        return bool(record.lapses)
     return record.holder in ("", job.token) or bool(record.blocked)
 
 
